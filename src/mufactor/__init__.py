@@ -1,0 +1,1 @@
+"""Multi-modal factor analysis with donor random effects."""

@@ -1,0 +1,1 @@
+"""Statistics on a fitted model: arrays in, tables out."""
