@@ -1,0 +1,141 @@
+"""One design matrix for all covariates, and which of its columns act where."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from .formula import Encoder, columns_of, dependent_columns
+from .labels import listing, unknown
+
+LATENT = -1
+
+
+@dataclass(frozen=True)
+class Term:
+    """A formula, and the modality that it acts on: an index, `LATENT` for the factors, or `None` for all."""
+
+    encoder: Encoder
+    target: int | None
+    columns: np.ndarray
+    """Where its columns stand in the design."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """The intercept, then every covariate column, centred and scaled."""
+
+    terms: list[Term]
+    names: list[str]
+    center: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.names)
+
+    def acts_on(self, target: int) -> np.ndarray:
+        """Say which columns act on a modality, or on the factors."""
+        mask = np.zeros(self.n_columns, dtype=bool)
+        mask[0] = target != LATENT
+        for term in self.terms:
+            if term.target == target or (term.target is None and target != LATENT):
+                mask[term.columns] = True
+        return mask
+
+    def encode(self, obs: pd.DataFrame | None, modalities: Sequence[str], observed: np.ndarray) -> np.ndarray:
+        """Make the (cells, columns) matrix. A modality's covariates are needed only where it is observed."""
+        matrix = np.zeros((len(observed), self.n_columns))
+        matrix[:, 0] = 1
+        for term in self.terms:
+            table, cells = _table(term.encoder.formula, term.target, obs, modalities, observed)
+            if len(cells):
+                values = term.encoder.encode(table).to_numpy()
+                matrix[np.ix_(cells, term.columns)] = (values - self.center[term.columns]) / self.scale[term.columns]
+        return matrix
+
+    @classmethod
+    def learn(
+        cls,
+        covariates: str | Mapping[str, str] | None,
+        latent_covariates: str | None,
+        obs: pd.DataFrame | None,
+        modalities: Sequence[str],
+        observed: np.ndarray,
+    ) -> tuple[Design, np.ndarray]:
+        """Learn the encoding, check that every coefficient is identified, and return it with the matrix."""
+        terms, names, columns = [], ["Intercept"], [np.ones(len(observed))]
+        for formula, target in _formulas(covariates, latent_covariates, modalities):
+            table, cells = _table(formula, target, obs, modalities, observed)
+            encoder = Encoder.learn(formula, table)
+            places = []
+            for name, values in encoder.encode(table).items():
+                column = np.full(len(observed), np.nan)
+                column[cells] = values
+                places.append(_place(str(name), column, names, columns))
+            terms.append(Term(encoder, target, np.array(places, dtype=np.intp)))
+        matrix = np.column_stack(columns)
+        center, scale = np.nanmean(matrix, axis=0), np.nanstd(matrix, axis=0)
+        center[0], scale[scale <= 1e-12 * np.abs(center)] = 0, 1
+        design = cls(terms, names, center, scale)
+        matrix = np.nan_to_num((matrix - center) / scale)
+        design._check_rank(matrix, modalities, observed)
+        return design, matrix
+
+    def _check_rank(self, matrix: np.ndarray, modalities: Sequence[str], observed: np.ndarray) -> None:
+        for index, modality in enumerate(modalities if self.terms else ()):
+            used = np.flatnonzero(self.acts_on(index) | self.acts_on(LATENT))
+            own = np.flatnonzero(self.acts_on(index))
+            for columns, rows in ((own, observed[:, index]), (used, observed.any(axis=1))):
+                if dependent := dependent_columns(matrix[:, columns][rows]):
+                    raise ValueError(
+                        f"The covariates of {modality!r} are rank deficient: "
+                        f"{listing((self.names[columns[i]] for i in dependent), 12)} depend on each other. "
+                        "Leave one of these terms out."
+                    )
+
+
+def _place(name: str, column: np.ndarray, names: list[str], columns: list[np.ndarray]) -> int:
+    """Share a column that an earlier modality has with the same values, or else add it."""
+    for place, (other_name, other) in enumerate(zip(names, columns, strict=True)):
+        if other_name == name and not (np.abs(other - column) > 0).any():
+            np.copyto(other, column, where=np.isnan(other))
+            return place
+    names.append(name)
+    columns.append(column)
+    return len(names) - 1
+
+
+def _formulas(
+    covariates: str | Mapping[str, str] | None, latent_covariates: str | None, modalities: Sequence[str]
+) -> list[tuple[str, int | None]]:
+    formulas: list[tuple[str, int | None]] = []
+    if isinstance(covariates, Mapping):
+        for name in covariates.keys() - set(modalities):
+            raise KeyError(unknown("modality", name, modalities))
+        formulas = [(covariates[name], i) for i, name in enumerate(modalities) if covariates.get(name) is not None]
+    elif covariates is not None:
+        formulas = [(covariates, None)]
+    if latent_covariates is None:
+        return formulas
+    if both := {name for formula, _ in formulas for name in columns_of(formula)} & set(columns_of(latent_covariates)):
+        raise ValueError(
+            f"{listing(sorted(both))} is in both `covariates` and `latent_covariates`, and its effects on features "
+            "and on factors can't be told apart. Keep it in one."
+        )
+    return [*formulas, (latent_covariates, LATENT)]
+
+
+def _table(
+    formula: str, target: int | None, obs: pd.DataFrame | None, modalities: Sequence[str], observed: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
+    if not isinstance(obs, pd.DataFrame) or len(obs) != len(observed):
+        raise ValueError(f"{formula!r} needs `obs`: a DataFrame with a row for each of the {len(observed)} cells.")
+    if target is None or target == LATENT:
+        return obs, np.arange(len(obs))
+    own = {name: obs[key] for name in columns_of(formula) if (key := f"{modalities[target]}:{name}") in obs}
+    cells = np.flatnonzero(observed[:, target])
+    return obs.assign(**own).iloc[cells], cells

@@ -1,0 +1,106 @@
+"""The moderating priors. Their centres are re-estimated from the current parameters at every step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .families import NegativeBinomial, Slopes
+from .hierarchy import sum_by
+from .parameters import Parameters
+from .problem import Problem
+from .structure import Structure
+
+OFFSET_DF = 4.0
+PSI_DF, PSI_SHARE = 1.0, 0.25
+LOG_ALPHA_SD = 1.5
+LOADING_SD, COEFFICIENT_SD = 3.0, 10.0
+SMALLEST_CENTRE = 1e-5
+
+
+@dataclass(frozen=True)
+class LevelPrior:
+    """Shrinks the variances of donors, or of samples. With zero degrees of freedom it does nothing."""
+
+    offset_df: float
+    ratio: np.ndarray
+    """The modality's common value of τ²/ψ, by feature."""
+    location_df: float
+    spread: float
+    """The multiple of Cov ζ that the covariance of u is drawn toward."""
+
+
+class Prior:
+    """`strength` multiplies every prior's weight: 0 is maximum likelihood, and 1 the default."""
+
+    def __init__(
+        self, problem: Problem, structure: Structure, strength: float, parameters: Parameters, slopes: Slopes
+    ) -> None:
+        self.structure, self.strength = structure, strength
+        self.discrete, self._modality = problem.discrete, problem.modality_of_feature
+        has_alpha = np.array([isinstance(modality.family, NegativeBinomial) for modality in problem.modalities])
+        self.alpha_precision = strength * has_alpha[self._modality] / LOG_ALPHA_SD**2
+        self.psi_df = strength * PSI_DF * ~self.discrete
+        # Features with few counts say nothing about α, so they don't vote on its common value.
+        reliability = 1e-9 + slopes.dispersion_information / (slopes.dispersion_information + 1)
+        self.log_alpha = self._modality_mean(np.log(parameters.dispersion), reliability)
+        hierarchy = problem.hierarchy
+        self.donor = self._level(parameters, "donor", strength * hierarchy.has_donors)
+        self.sample = self._level(parameters, "sample", strength * hierarchy.has_samples)
+
+    def unit(self, parameters: Parameters) -> np.ndarray:
+        """What each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
+        return np.where(self.discrete, 1, parameters.dispersion)
+
+    def ridge(self, parameters: Parameters) -> np.ndarray:
+        """Precision of a discrete feature's slopes, which keeps them finite where its zeros can be separated."""
+        n_design, n_factors = parameters.coefficients.shape[1], self.structure.n_factors
+        precision = np.eye(n_design + parameters.loadings.shape[1]) / COEFFICIENT_SD**2
+        precision[0, 0] = 0
+        factors = slice(n_design, n_design + n_factors)
+        precision[factors, factors] = parameters.cell_covariance[:n_factors, :n_factors] / LOADING_SD**2
+        return self.strength * precision
+
+    def dispersion_slopes(self, parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
+        """Gradient and curvature in log dispersion."""
+        psi = parameters.dispersion
+        gradient = self.psi_df * (PSI_SHARE / psi - 1) / 2 - self.alpha_precision * (np.log(psi) - self.log_alpha)
+        information = self.psi_df / 2 + self.alpha_precision
+        for level, variance in ((self.donor, parameters.donor_variance), (self.sample, parameters.sample_variance)):
+            if level.offset_df:
+                excess = ~self.discrete * level.offset_df / 2 * level.ratio * psi / variance
+                gradient, information = gradient + ~self.discrete * level.offset_df / 2 - excess, information + excess
+        return gradient, information
+
+    def log_density(self, parameters: Parameters) -> float:
+        """Up to a constant."""
+        if not self.strength:
+            return 0.0
+        psi, slopes = parameters.dispersion, parameters.slopes[self.discrete]
+        total = -self.psi_df @ (np.log(psi) + PSI_SHARE / psi) - np.vdot(slopes @ self.ridge(parameters), slopes)
+        total -= self.alpha_precision @ (np.log(psi) - self.log_alpha) ** 2
+        for level, name in ((self.donor, "donor"), (self.sample, "sample")):
+            if level.offset_df:
+                ratio = level.ratio * self.unit(parameters) / getattr(parameters, f"{name}_variance")
+                total += level.offset_df * (np.log(ratio) - ratio).sum()
+                relative = level.spread * np.linalg.inv(self._relative_covariance(parameters, name))
+                total += level.location_df * (np.linalg.slogdet(relative)[1] - np.trace(relative))
+        return float(total) / 2
+
+    def _level(self, parameters: Parameters, name: str, strength: float) -> LevelPrior:
+        if not strength:
+            return LevelPrior(0, np.zeros(len(self.discrete)), 0, 0)
+        log_ratio = np.log(getattr(parameters, f"{name}_variance") / self.unit(parameters))
+        ratio = np.maximum(np.exp(self._modality_mean(log_ratio, np.ones_like(log_ratio))), SMALLEST_CENTRE)
+        n_factors = self.structure.n_factors
+        spread = max(np.trace(self._relative_covariance(parameters, name)) / n_factors, SMALLEST_CENTRE)
+        return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread)
+
+    def _relative_covariance(self, parameters: Parameters, name: str) -> np.ndarray:
+        factors = np.s_[: self.structure.n_factors, : self.structure.n_factors]
+        return np.linalg.solve(parameters.cell_covariance[factors], getattr(parameters, f"{name}_covariance")[factors])
+
+    def _modality_mean(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        totals = sum_by(self._modality, np.column_stack([values * weights, weights]), self._modality[-1] + 1)
+        return (totals[:, 0] / totals[:, 1])[self._modality]

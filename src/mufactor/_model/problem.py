@@ -1,0 +1,116 @@
+"""The fixed problem that an engine works on: data, families, design and hierarchy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from . import matrices
+from .blocks import Blocks
+from .families import Family, Gaussian
+from .hierarchy import Hierarchy
+
+
+class Modality(NamedTuple):
+    """One modality's share of the stacked features. A value `y` is modelled as `(y - center) / scale`."""
+
+    name: str
+    features: slice
+    columns: np.ndarray
+    """Where these features stand among all of the modality's, fitted or not."""
+    family: Family
+    center: np.ndarray
+    scale: np.ndarray
+    has_gaps: bool
+    floor: np.ndarray | None = None
+    """Each feature's minimum, where most values are at it: zero, or what scaling made of zero."""
+    kind: str | None = None
+    """What the values look like, as `Ranges.kind` says."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the exact solver can take it."""
+        return type(self.family) is Gaussian and not self.has_gaps
+
+    def times(self, matrix: matrices.Matrix, weights: np.ndarray) -> np.ndarray:
+        """Multiply the standardised values by `weights`, without densifying them."""
+        scaled = weights / self.scale[:, None]
+        return matrices.times(matrix, scaled) - self.center @ scaled
+
+    def standardise(self, matrix: matrices.Matrix, dtype: type = np.float64) -> np.ndarray:
+        values = matrices.to_dense(matrix)
+        if not self.family.discrete:
+            values = (values - self.center) / self.scale
+        return values.astype(dtype, copy=False)
+
+
+class KnownEffects(NamedTuple):
+    """Effects of donors and samples that an earlier fit has seen, which inference holds fixed."""
+
+    donor_is_known: np.ndarray
+    sample_is_known: np.ndarray
+    location: np.ndarray
+    """The known part of each sample's `u_j + u_s`, (samples, L)."""
+    offsets: np.ndarray
+    """The known part of each sample's `b_j + b_s`, (samples, p)."""
+    eta_variance: np.ndarray
+    """What their uncertainty adds to the variance of η, (samples, p)."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that stays the same from one iteration to the next."""
+
+    blocks: Blocks
+    modalities: list[Modality]
+    hierarchy: Hierarchy
+    design: np.ndarray
+    log_size: np.ndarray
+    """Offsets of η, (cells, modalities)."""
+    largest_count: float = 0.0
+    known: KnownEffects | None = None
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.design)
+
+    @property
+    def n_features(self) -> int:
+        return self.modalities[-1].features.stop
+
+    @property
+    def is_exact(self) -> bool:
+        return all(modality.is_exact for modality in self.modalities)
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        """Which cells have which modality, (cells, modalities)."""
+        return np.column_stack([source.rows >= 0 for source in self.blocks.sources])
+
+    @cached_property
+    def modality_of_feature(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.modalities)), [len(modality.center) for modality in self.modalities])
+
+    @cached_property
+    def center(self) -> np.ndarray:
+        return np.concatenate([modality.center for modality in self.modalities])
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        return np.concatenate([modality.scale for modality in self.modalities])
+
+    @cached_property
+    def discrete(self) -> np.ndarray:
+        """Which features are counts or binary."""
+        return np.array([modality.family.discrete for modality in self.modalities])[self.modality_of_feature]
+
+    @cached_property
+    def patterns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct rows of `observed`, and each cell's."""
+        codes = np.zeros(self.n_cells, dtype=np.intp)
+        for column in self.observed.T:
+            _, first, codes = np.unique(2 * codes + column, return_index=True, return_inverse=True)
+        return self.observed[first], codes

@@ -1,0 +1,81 @@
+"""Unshrunk scores, in a form that can be averaged over any set of cells.
+
+For each cell and modality this is `Λ' W (t - ν - C w)`, with t the data on the scale of η. Its mean over a unit,
+multiplied by the inverse of `Λ' W Λ`, estimates the unit's mean score without pulling it toward any other unit.
+Only covariates that vary within samples are subtracted. The others belong in the test's own design.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from .blocks import Block
+from .hierarchy import constant_within
+from .posterior import Posterior
+from .prediction import Prediction
+from .problem import Modality
+from .structure import Structure
+
+
+class Projections(NamedTuple):
+    """For the factors and then the donor factors: D columns in all."""
+
+    values: np.ndarray
+    """(cells, modalities, D), and zero where a cell lacks the modality."""
+    information: np.ndarray
+    """`Λ' W Λ` for each modality, (modalities, D, D)."""
+
+
+def unshrunk_projections(
+    posterior: Posterior, structure: Structure, names: list[str], included: np.ndarray | None = None
+) -> Projections:
+    """Project onto the loadings. `included` leaves out some of the problem's features."""
+    problem, parameters, hierarchy = posterior.problem, posterior.parameters, posterior.problem.hierarchy
+    loadings = np.delete(parameters.loadings, structure.links, axis=1)
+    # These weights are best for the mean of a typical sample, and are the same for all cells.
+    weight = posterior.weight.sum(axis=0) / np.maximum((posterior.weight > 0).sum(axis=0), 1)
+    weight = weight / (1 + weight * (parameters.donor_variance + parameters.sample_variance))
+    weighted = loadings * (weight if included is None else weight * included)[:, None]
+    removed = ~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)
+    removed |= np.arange(len(removed)) == 0
+
+    if problem.is_exact:
+        pieces = problem.blocks.total(partial(_of_data, problem.modalities, weighted), np.arange(problem.n_cells))
+    else:
+        counts = [np.bincount(hierarchy.sample_of_cell, own, hierarchy.n_samples) for own in problem.observed.T]
+        mean_weight = posterior.weight / np.maximum(np.column_stack(counts), 1)[:, problem.modality_of_feature]
+        pieces = posterior.total(partial(_of_working_data, weighted, np.maximum(mean_weight, 1e-12)))
+    own_values = problem.blocks.per_cell(pieces, problem.n_cells)
+    values = np.zeros((problem.n_cells, len(names), loadings.shape[1]), np.float32)
+    information = np.zeros((len(names), *[loadings.shape[1]] * 2))
+    for index, modality in enumerate(problem.modalities):
+        own, cells, place = modality.features, problem.observed[:, index], names.index(modality.name)
+        fixed = (parameters.coefficients[own] * removed).T @ weighted[own]
+        values[:, place] += (own_values[:, index] - problem.design @ fixed) * cells[:, None]
+        information[place] += loadings[own].T @ weighted[own]
+    return Projections(values, information)
+
+
+def _of_data(modalities: list[Modality], weighted: np.ndarray, block: Block, cells: np.ndarray) -> list[np.ndarray]:
+    values = np.zeros((len(cells), len(modalities), weighted.shape[1]), np.float32)
+    for index, (modality, part) in enumerate(zip(modalities, block, strict=True)):
+        values[part.cells, index] = modality.times(part.matrix, weighted[modality.features])
+    return [values]
+
+
+def _of_working_data(weighted: np.ndarray, mean_weight: np.ndarray, predictions: list[Prediction]) -> list[np.ndarray]:
+    values = []
+    for prediction in predictions:
+        modality, sites = prediction.modality, prediction.sites
+        # Dividing by each entry's own weight would let a single count in a silent gene decide the mean.
+        typical = mean_weight[:, modality.features][prediction.samples] * modality.family.information_share(
+            prediction.noise
+        )
+        if modality.family.discrete:
+            typical *= np.maximum(sites.weight.sum(axis=1) / typical.sum(axis=1), 1e-6)[:, None]
+        working = prediction.mean - prediction.log_size[:, None] + sites.gradient / typical
+        values.append(working @ weighted[modality.features])
+    return [np.stack(values, axis=1).astype(np.float32)]

@@ -1,0 +1,156 @@
+"""Decisions about a modality before any fit: its family, its empty cells, and the features worth fitting."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from .families import FAMILIES, Censored
+from .hierarchy import Hierarchy, sum_by
+from .inputs import Aligned
+from .labels import listing, unknown
+from .profile import Ranges, Spread, has_positive, survey
+
+logger = logging.getLogger("mufactor")
+
+FEWEST_DETECTIONS, FEWEST_DETECTIONS_SHARE = 20, 0.05
+
+
+def drop_empty_cells(
+    name: str, aligned: Aligned, columns: np.ndarray, zeros_are_data: bool, empty_row: np.ndarray | None, learn: bool
+) -> tuple[Aligned, Ranges | None, np.ndarray | None]:
+    """Mark the cells that hold nothing as lacking the modality, and find the ranges of the others.
+
+    Such a cell is all NaN, or has no counts. After scaling, that means every feature's minimum: `empty_row`,
+    which `learn` looks for.
+    """
+    if not (aligned.rows >= 0).any() or len(columns) == 0:
+        return aligned.without_cells(np.arange(len(aligned.rows))), None, None
+    found = survey(aligned.source(columns), empty_row)
+    ranges, blank = found.ranges, np.arange(0)
+    if (infinite := np.isneginf(ranges.minimum) | np.isposinf(ranges.maximum)).any():
+        features = columns[infinite] if aligned.names is None else aligned.names[columns[infinite]]
+        raise ValueError(
+            f"Modality {name!r} has infinite values, in {listing(features)}. Set them to NaN, or use log1p."
+        )
+    if not (zeros_are_data or aligned.screened) and aligned.matrix.shape[1] > 1:
+        if learn and np.median(ranges.at_minimum) > 1:
+            empty_row = ranges.minimum
+        lowest = [cells for cells, values in found.all_lowest if np.array_equal(values, empty_row)]
+        blank = np.unique(np.concatenate([*found.all_zero, *lowest]))
+        empty_row = empty_row if sum(map(len, lowest)) else None
+        if len(blank) and len(others := np.setdiff1d(np.arange(aligned.matrix.shape[1]), columns)):
+            blank = blank[~has_positive(aligned.source(others), blank)]
+        if len(blank):
+            logger.info("%s: %d cells have no counts, and are taken to lack this modality.", name, len(blank))
+    if len(empty := np.concatenate([blank, *found.all_nan])) == 0:
+        return aligned, ranges, None
+    aligned = aligned.without_cells(empty)
+    return aligned, survey(aligned.source(columns)).ranges if (aligned.rows >= 0).any() else None, empty_row
+
+
+def choose_family(name: str, request: Any, ranges: Ranges, spread: Spread) -> str:
+    """Name the family: the one asked for, or for `"auto"` the one that the values call for."""
+    if isinstance(request, Censored):
+        return "censored"
+    if request != "auto":
+        return str(request)
+    if ranges.minimum.min() < 0:
+        return "gaussian"
+    if ranges.whole:
+        return "bernoulli" if ranges.maximum.max() <= 1 else "negative_binomial"
+    if _too_skewed(ranges, spread):
+        raise ValueError(
+            f"Modality {name!r} is sparse, fractional and too skewed to be on a log scale. If it is normalised, apply "
+            "`sc.pp.log1p`, or pass likelihood='gaussian' to fit it as it is. If it holds corrected counts, as from "
+            "SoupX or alevin, pass likelihood='negative_binomial'."
+        )
+    return "gaussian"
+
+
+def check_likelihood(request: Any) -> None:
+    names = ["auto", *(name for name in FAMILIES if name != "censored")]
+    if not isinstance(request, Censored) and request not in names:
+        raise ValueError(unknown("likelihood", request, names))
+
+
+def check_support(name: str, family: str, ranges: Ranges) -> None:
+    """Refuse values that the family can't produce."""
+    if FAMILIES[family].discrete and ranges.minimum.min() < 0:
+        raise ValueError(f"Negative values in modality {name!r} can't be {family}. Use raw counts, or 'gaussian'.")
+    if family == "bernoulli" and not (ranges.whole and ranges.maximum.max() <= 1):
+        raise ValueError(f"Modality {name!r} has values other than 0 and 1. Binarise it, or use a count likelihood.")
+
+
+def _too_skewed(ranges: Ranges, spread: Spread) -> bool:
+    """Judge by the shape of each feature's non-zero values, which no change of units alters."""
+    judged = (ranges.non_zero >= FEWEST_DETECTIONS) & (ranges.minimum == 0)
+    if ranges.non_zero.sum() > 0.7 * ranges.count.sum() or judged.sum() < 5:
+        return False
+    n, share = ranges.non_zero[judged], (ranges.non_zero / spread.count)[judged]
+    mean, square = spread.mean[judged] / share, (spread.variance + spread.mean**2)[judged] / share
+    sd = np.sqrt(np.maximum(square - mean**2, 1e-12 * square))
+    skewness = (ranges.cubes[judged] / n - 3 * mean * sd**2 - mean**3) / sd**3
+    return bool(np.mean((skewness > 2.5) & (sd > 0.8 * mean)) > 0.05)
+
+
+def informative_features(name: str, family: str, ranges: Ranges, spread: Spread) -> np.ndarray:
+    """Say which features can be fitted. One that few cells express would get a factor of its own."""
+    detected = ranges.count - ranges.at_minimum
+    if family == "bernoulli":
+        detected = np.minimum(detected, ranges.at_minimum)
+    fewest = np.minimum(FEWEST_DETECTIONS, np.ceil(FEWEST_DETECTIONS_SHARE * ranges.count))
+    reasons = {
+        "constant or never measured": ~(ranges.maximum > ranges.minimum),
+        f"detected in fewer than {fewest.max():.0f} cells": detected < fewest,
+        "constant within each donor or sample": spread.within_variance <= 1e-10 * spread.variance,
+    }
+    kept = np.ones(len(detected), dtype=bool)
+    for reason, dropped in reasons.items():
+        if n_dropped := int((kept & dropped).sum()):
+            logger.info("%s: leaving out %d features that are %s.", name, n_dropped, reason)
+        kept &= ~dropped
+    return kept
+
+
+def duplicates(sketches: np.ndarray, n_cells: int) -> np.ndarray:
+    """Say which features repeat an earlier one, up to units. The pair would get a factor and no noise."""
+    repeated = np.zeros(len(sketches), dtype=bool)
+    if n_cells < 10 or len(sketches) < 2:
+        return repeated
+    sketches = sketches * np.sign(sketches[:, :1])
+    # Sorting by the first coordinate rules out nearly all features at no cost.
+    order, radius = np.argsort(sketches[:, 0]), 1.5e-3
+    close = np.diff(sketches[order, 0]) < radius
+    suspects = np.sort(order[np.r_[close, False] | np.r_[False, close]])
+    repeated[suspects[KDTree(sketches[suspects]).query_pairs(radius, output_type="ndarray")[:, 1]]] = True
+    if repeated.any():
+        logger.info("Leaving out %d features that duplicate another.", repeated.sum())
+    return repeated
+
+
+def warn_of_padding(name: str, names: np.ndarray, ranges: Ranges, spread: Spread, hierarchy: Hierarchy) -> None:
+    """Warn of features that whole donors lack though they are common in the rest, as after an outer join."""
+    if not hierarchy.has_donors:
+        return
+    excess, count = (
+        sum_by(hierarchy.donor_of_sample, values, hierarchy.n_donors)
+        for values in (spread.sample_excess, spread.sample_count)
+    )
+    silent = np.abs(excess) <= 1e-9 * np.sqrt(spread.variance) * count
+    n_silent = (silent * count).sum(axis=0)
+    rate = (ranges.count - ranges.at_minimum) / np.maximum(ranges.count - n_silent, 1)
+    padded = (rate > 0.2) & ((silent * count).max(axis=0) * rate > 20)
+    # A few such genes are ordinary: those of the sex chromosomes, and common deletions.
+    if padded.sum() > min(10, 0.02 * len(padded)):
+        warnings.warn(
+            f"{name}: {padded.sum()} features, such as {listing(names[padded], 3)}, are zero in every cell of some donors "
+            "and common in the rest. If cohorts were joined with join='outer', keep their common features, or set the "
+            "unmeasured values to NaN.",
+            UserWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,176 @@
+"""One step of the parameters, from either engine's summaries."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from . import packed, parallel
+from .donor_posterior import DonorPosterior
+from .expansion import Expansion
+from .families import StudentT
+from .parameters import Parameters
+from .priors import Prior
+from .problem import Problem
+from .structure import Structure
+from .summaries import Summaries, WithinSums
+
+PSI_RANGE, ALPHA_RANGE, DF_RANGE = (1e-6, 1e6), (1e-4, 1e3), (1.0, 200.0)
+LARGEST_ETA_STEP = 3.0
+
+
+class Step(NamedTuple):
+    """The new parameters, and what an engine needs to carry its own state over to them."""
+
+    parameters: Parameters
+    slope_change: np.ndarray
+    """Before the change of basis."""
+    basis: np.ndarray
+    cell_shift: np.ndarray
+    """The regression of ζ on the design that has been taken out of it, (L, c)."""
+    location: np.ndarray
+    """What is left of `u_j + u_s`, before the change of basis."""
+
+
+class Updater:
+    """A Newton step for each feature, a fixed-point step for each variance, then the expansion step."""
+
+    def __init__(self, problem: Problem, structure: Structure) -> None:
+        self.problem, self.structure, self.expansion = problem, structure, Expansion(problem, structure)
+        self.has_offsets = problem.hierarchy.has_donors or problem.hierarchy.has_samples
+
+    def __call__(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> Step:
+        change = self._slope_change(parameters, summaries, prior)
+        slopes, n_design = parameters.slopes + change, parameters.coefficients.shape[1]
+        stepped = replace(
+            parameters,
+            coefficients=slopes[:, :n_design],
+            loadings=slopes[:, n_design:],
+            df=self._df(parameters, summaries),
+            **self._variances(parameters, summaries, prior),
+        )
+        expanded, basis, cell_shift, location = self.expansion(stepped, summaries, prior)
+        return Step(expanded, change, basis, cell_shift, location)
+
+    def _slope_change(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> np.ndarray:
+        """Regress each feature on the design and the scores, with its offsets integrated out."""
+        donors, slopes = summaries.donors, parameters.slopes
+        equations = [
+            _NormalEquations(
+                donors, within, channel, modality.features, prior.ridge(parameters) * modality.family.discrete
+            )
+            for modality, within, channel in zip(
+                self.problem.modalities, summaries.within, donors.evidence.channel_of_modality, strict=True
+            )
+        ]
+
+        def solve(piece: tuple[_NormalEquations, slice]) -> list[np.ndarray]:
+            system, features = piece
+            return [system.solve(features, slopes[features], self.structure.slope_mask[features], self.has_offsets)]
+
+        pieces = [(system, features) for system in equations for features in system.pieces(self.has_offsets)]
+        change = np.vstack(parallel.total(solve, pieces, worthwhile=slopes.size * slopes.shape[1] > 2**18)) - slopes
+        if summaries.extent is not None:
+            reach = np.linalg.norm(change * summaries.extent, axis=1) * self.problem.discrete
+            change /= np.maximum(reach / LARGEST_ETA_STEP, 1)[:, None]
+        return change
+
+    def _variances(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> dict[str, np.ndarray]:
+        """Multiply each variance by the ratio of the two sides of its stationarity condition."""
+        donors, unit = summaries.donors, prior.unit(parameters)
+        offsets, whitened = donors.offsets, donors.offsets.whiten(donors.residual)
+        sample_spread, donor_spread = donors.fitted_spread()
+        observed, expected = whitened**2 + offsets.weight**2 * sample_spread, donors.pair_precision[donors.on_diagonal]
+        sides = {
+            "sample": (observed, expected),
+            "donor": (
+                offsets.by_donor(whitened) ** 2 + offsets.donor_kept**2 * donor_spread,
+                offsets.donor_weight * offsets.donor_kept,
+            ),
+        }
+        variances = {}
+        for name, level in (("sample", prior.sample), ("donor", prior.donor)):
+            if getattr(self.problem.hierarchy, f"has_{name}s"):
+                old, (top, bottom) = getattr(parameters, f"{name}_variance"), (side.sum(axis=0) for side in sides[name])
+                new = (old**2 * top + level.offset_df * level.ratio * unit) / (old * bottom + level.offset_df)
+                variances[f"{name}_variance"] = np.maximum(new, 1e-12)
+
+        gradient, information = prior.dispersion_slopes(parameters)
+        gradient, information = gradient + summaries.slopes[0], information + summaries.slopes[1]
+        if self.problem.is_exact:
+            noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)
+            gradient += ((observed - expected) * noise).sum(axis=0)
+            information += (expected * noise).sum(axis=0)
+        psi = parameters.dispersion * _pooled_factor(gradient, information, self.structure.noise_groups)
+        variances["dispersion"] = np.where(self.problem.discrete, np.clip(psi, *ALPHA_RANGE), np.clip(psi, *PSI_RANGE))
+        return variances
+
+    def _df(self, parameters: Parameters, summaries: Summaries) -> np.ndarray:
+        if not any(isinstance(modality.family, StudentT) for modality in self.problem.modalities):
+            return parameters.df
+        slopes = summaries.slopes
+        factor = _pooled_factor(slopes.df, slopes.df_information, self.problem.modality_of_feature)
+        return np.clip(parameters.df * np.clip(factor, 0.6, 1.5), *DF_RANGE)
+
+
+def _pooled_factor(gradient: np.ndarray, information: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Take a scoring step for a scale that each group of features shares. It is exact for a Gaussian variance."""
+    ratio = np.bincount(groups, gradient) / np.maximum(np.bincount(groups, information), 1e-300)
+    return np.clip(1 + ratio, 0.2, 5)[groups]
+
+
+class _NormalEquations:
+    """One modality's regressions: the sums within samples, plus those of the samples' means."""
+
+    def __init__(
+        self, donors: DonorPosterior, within: WithinSums, channel: int, features: slice, ridge: np.ndarray
+    ) -> None:
+        self.donors, self.within, self.features, self.ridge = donors, within, features, packed.pack(ridge[None])
+        self.means = np.hstack([donors.evidence.design[:, channel], donors.mean[:, channel]])
+        moments = packed.symmetric(self.means[donors.first, :, None] * self.means[donors.second, None, :])
+        n_latent = donors.mean.shape[2]
+        moments[:, -n_latent:, -n_latent:] += donors.pair_covariance[:, channel]
+        self.pair_moments = packed.pack(moments) * np.where(donors.first == donors.second, 1, 2)
+
+    def pieces(self, has_offsets: bool) -> list[slice]:
+        size = max(2**17 // len(self.ridge), 64) * (1 if has_offsets or self.within.gram_scale is None else 64)
+        start, stop = self.features.start, self.features.stop
+        return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+    def solve(self, features: slice, current: np.ndarray, mask: np.ndarray, has_offsets: bool) -> np.ndarray:
+        within, offsets = self.within, self.donors.offsets.of_features(features)
+        own = slice(features.start - self.features.start, features.stop - self.features.start)
+        pair_precision, response = self.donors.pair_precision[:, features], self.donors.evidence.response[:, features]
+        right = within.cross[:, own]
+        if within.tilt is not None:
+            tilt = within.tilt[:, own]
+            whitened = offsets.whiten(response + np.einsum("spd,pd->sp", tilt, current))
+            right = right + np.einsum("spd,sp->dp", tilt, whitened)
+        else:
+            whitened = offsets.whiten(response)
+        right = right + self.means.T @ whitened
+
+        if within.gram_scale is not None and not has_offsets and (mask == mask[0]).all():
+            # Every feature has the same equations, up to its ψ.
+            scale = within.gram_scale[own]
+            gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]
+            inverse = packed.unpack(packed.invert(_restrict(gram, mask[:1]))[0])[0]
+            return (inverse @ (right * mask.T / scale)).T
+        gram = self.pair_moments @ pair_precision + self.ridge
+        gram += within.gram[:, own] if within.gram_scale is None else within.gram * within.gram_scale[own]
+        if within.tilt is not None:
+            left = (tilt + 2 * self.means[:, None]).transpose(1, 2, 0)
+            pulled = np.stack([offsets.whiten(column) for column in np.moveaxis(tilt, 2, 0)], axis=2)
+            gram += packed.pack(packed.symmetric(left @ pulled.transpose(1, 0, 2)))
+        return packed.solve(_restrict(gram, mask), right * mask.T).T
+
+
+def _restrict(gram: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Pin the slopes that aren't free at zero, and keep the system solvable where a regressor is never seen."""
+    diagonal = np.diag(packed.positions(mask.shape[1]))
+    for column in np.flatnonzero(~mask.all(axis=0)):
+        gram[packed.positions(mask.shape[1])[column]] *= mask[:, column]
+    gram[diagonal] += 1e-12 * gram[diagonal] + 1e-10 + ~mask.T
+    return gram

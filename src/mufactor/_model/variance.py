@@ -1,0 +1,56 @@
+"""How each feature's variance divides among the model's terms, on the scale of η."""
+
+from __future__ import annotations
+
+from itertools import compress
+
+import numpy as np
+
+from .parameters import Parameters
+from .problem import Problem
+from .structure import Structure
+
+TERMS = ("shared", "covariates", "latent_covariates", "samples", "donors", "residual")
+
+
+def term_names(problem: Problem, structure: Structure, correlated: bool) -> list[str]:
+    """Name the terms, besides the factors and donor factors, that this model has."""
+    has_covariates = structure.slope_mask[:, 1 : problem.design.shape[1]].any()
+    has_latent = structure.latent_columns.any()
+    has_shared = correlated or (has_covariates and has_latent)
+    return list(compress(TERMS, (has_shared, has_covariates, has_latent, problem.hierarchy.has_samples, True, True)))
+
+
+def components(
+    problem: Problem, structure: Structure, parameters: Parameters, weight: np.ndarray
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Split each feature's variance into one part for each factor and donor factor, and the other terms.
+
+    `weight` is each feature's mean weight. Its inverse is the noise of a discrete feature on the link's scale.
+    """
+    factors = np.s_[: structure.n_factors]
+    loadings, design = parameters.loadings[:, factors], np.atleast_2d(np.cov(problem.design, rowvar=False, bias=True))
+    latent = parameters.loadings @ parameters.latent_coefficients
+    own = np.hstack([loadings, parameters.loadings[:, structure.donor_factors]]) ** 2
+
+    def form(left: np.ndarray, middle: np.ndarray, right: np.ndarray | None = None) -> np.ndarray:
+        return (left @ middle * (left if right is None else right)).sum(axis=1)
+
+    is_gaussian = np.array([m.family.name in ("gaussian", "censored") for m in problem.modalities])[
+        problem.modality_of_feature
+    ]
+    noise = np.where(is_gaussian, parameters.dispersion, 1 / np.maximum(weight, 1e-12))
+    correlation = parameters.cell_covariance[factors, factors] - np.eye(structure.n_factors)
+    return own, {
+        "shared": form(loadings, correlation) + 2 * form(parameters.coefficients, design, latent),
+        "covariates": form(parameters.coefficients, design),
+        "latent_covariates": form(latent, design),
+        "samples": form(loadings, parameters.sample_covariance[factors, factors]) + parameters.sample_variance,
+        "donors": form(loadings, parameters.donor_covariance[factors, factors]) + parameters.donor_variance,
+        "residual": noise + (parameters.loadings[:, structure.links] ** 2).sum(axis=1),
+    }
+
+
+def total(problem: Problem, structure: Structure, parameters: Parameters, weight: np.ndarray) -> np.ndarray:
+    own, terms = components(problem, structure, parameters, weight)
+    return own.sum(axis=1) + sum(terms.values())

@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+
+
+def loadings(
+    data: Data,
+    modality: str | None = None,
+    *,
+    standardized: bool = True,
+    donor_factors: bool = False,
+    gene_symbols: str | None = None,
+    key: str = "factor",
+) -> pd.DataFrame:
+    """Get the loadings as factors × fitted features, the form that decoupler's methods take.
+
+    Parameters
+    ----------
+    data
+        An object with a fit.
+    modality
+        One modality. By default all, with names that several share written as `"rna:CD4"`.
+    standardized
+        Whether to divide by each feature's standard deviation, so that features can be compared and ranked.
+        Otherwise they are in the data's units, as in `varm`.
+    donor_factors
+        Whether to get the loadings of the donor factors instead.
+    gene_symbols
+        A `var` column of names to use for the features.
+    key
+        The fit to use.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> mf.tl.factor(mdata, 3, donor_key="donor")
+    >>> mf.get.loadings(mdata, "adt").shape
+    (3, 30)
+    """
+    stored = Stored(data, key)
+    model, layout = stored.model, stored.model.fit_.layout
+    values = model.donor_components_ if donor_factors else model.components_
+    values = values / np.sqrt(model.feature_variance_) if standardized else values
+    features, labels = stored.fitted_labels(modality, gene_symbols)
+    return pd.DataFrame(
+        values[:, features], layout.donor_factor_names if donor_factors else layout.factor_names, labels
+    )

@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from .._model.estimator import FactorModel
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+
+
+def model(data: Data, *, key: str = "factor") -> FactorModel:
+    """Rebuild the fitted estimator from `uns[key]`.
+
+    Its features are all those that each modality had at the fit, with the modalities in alphabetical order.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> mf.tl.factor(mdata, 3, donor_key="donor")
+    >>> mf.get.model(mdata).modalities_
+    {'adt': slice(0, 30, None), 'rna': slice(30, 330, None)}
+    """
+    return Stored(data, key).model

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._model.prediction import Prediction
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+from .._stats.entries import gather
+
+
+def impute(
+    data: Data,
+    modality: str | None = None,
+    *,
+    features: Iterable[str] | None = None,
+    gene_symbols: str | None = None,
+    keep_observed: bool = True,
+    key: str = "factor",
+) -> AnnData:
+    """Predict the values of a modality that were not observed: in cells that lack it, and scattered NaN.
+
+    Parameters
+    ----------
+    data
+        An object after :func:`factor` or :func:`project`.
+    modality
+        The modality to predict. It may be one that a projected object lacks altogether.
+    features
+        Some of its fitted features. By default all.
+    gene_symbols
+        A `var` column of names to use for the features.
+    keep_observed
+        Whether observed entries keep their value, with variance zero. Otherwise they too get the model's prediction.
+    key
+        The fit to use.
+
+    Returns
+    -------
+    An AnnData of all cells × fitted features, in the data's units. `layers["variance"]` is the predictive variance,
+    noise included, and `layers["imputed"]` marks what was not observed. Counts of a cell that lacks the modality
+    are for a typical depth.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3, missing=0.3)
+    >>> mf.tl.factor(mdata, 3, donor_key="donor")
+    >>> mf.tl.impute(mdata, "adt").shape
+    (600, 30)
+    """
+    stored = Stored(data, key)
+    name, columns, labels = stored.used_features(modality, features, gene_symbols)
+    mean, variance, values = gather(stored.posterior(), name, columns, _predict)
+    imputed = np.isnan(values)
+    if keep_observed:
+        mean, variance = np.where(imputed, mean, values), np.where(imputed, variance, 0)
+    layers = {"variance": variance, "imputed": imputed}
+    return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)
+
+
+def _predict(prediction: Prediction) -> tuple[np.ndarray, ...]:
+    return *prediction.expected(), prediction.raw_values
