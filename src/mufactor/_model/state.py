@@ -22,12 +22,12 @@ def to_state(model: FactorModel) -> dict[str, Any]:
     options |= {"programs": as_sets(model.programs) or None, "residual_links": as_pairs(model.residual_links) or None}
     if not isinstance(model.random_state, int | np.integer):
         options["random_state"] = None
-    return {"options": json.dumps(options, default=_to_json), "fit": _flatten(model.fit_)}
+    return {"options": json.dumps(options, default=_to_json), "fit": flatten(model.fit_)}
 
 
 def from_state(state: Mapping[str, Any]) -> FactorModel:
     model = FactorModel(**json.loads(state["options"], object_hook=_from_json))
-    return model._adopt(_rebuild(Fit, state["fit"]))
+    return model._adopt(rebuild(Fit, state["fit"]))
 
 
 def _to_json(value: Any) -> Any:
@@ -40,22 +40,22 @@ def _from_json(value: dict[str, Any]) -> Any:
     return Censored(*value["__censored__"]) if "__censored__" in value else value
 
 
-def _flatten(value: Any) -> Any:
+def flatten(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {name: _flatten(item) for name, item in fields.items() if item is not None}
+        return {name: flatten(item) for name, item in fields.items() if item is not None}
     if isinstance(value, list):
-        return {str(index): _flatten(item) for index, item in enumerate(value)}
+        return {str(index): flatten(item) for index, item in enumerate(value)}
     return np.array(value, order="C") if isinstance(value, np.ndarray) else value
 
 
-def _rebuild(kind: Any, value: Any) -> Any:
+def rebuild(kind: Any, value: Any) -> Any:
     if isinstance(kind, types.UnionType):
-        return None if value is None else _rebuild(typing.get_args(kind)[0], value)
+        return None if value is None else rebuild(typing.get_args(kind)[0], value)
     if typing.get_origin(kind) is list:
-        return [_rebuild(typing.get_args(kind)[0], value[str(index)]) for index in range(len(value))]
+        return [rebuild(typing.get_args(kind)[0], value[str(index)]) for index in range(len(value))]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: _rebuild(hint, value.get(name)) for name, hint in typing.get_type_hints(kind).items()})
+        return kind(**{name: rebuild(hint, value.get(name)) for name, hint in typing.get_type_hints(kind).items()})
     if kind is np.ndarray:
         return np.array(value, dtype=object if np.asarray(value).dtype.kind in "OUT" else None)
     return kind(value)

@@ -12,6 +12,8 @@ class Keys:
         if not isinstance(key, str) or not key or "/" in key:
             raise ValueError(f"The key must be text without '/', which files can't hold, not {key!r}.")
         self.uns = key
+        self.selection = f"{key}_selection"
+        """In `uns`. It compares several fits, so it outlives each of them."""
         # obsm
         self.scores = f"X_{key}"
         self.scaled = f"X_{key}_scaled"

@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import inspect
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ import pandas as pd
 
 from .._model.estimator import FactorModel
 from .._model.gene_sets import as_pairs, as_sets
+from .._model.inputs import Aligned
+from .._model.schema import Metadata
 from .._model.structure import IdentificationWarning
 from .._scverse import reading, writing
 from .._scverse.container import Container, Data
@@ -114,45 +118,61 @@ def factor(
     >>> mdata.obsm["X_factor"].shape
     (600, 3)
     """
-    container, keys = Container(data), Keys(key_added)
+    options = {name: value for name, value in locals().items() if name not in ("data", "key_added", "copy")}
+    keys = Keys(key_added)
     writing.check_writable(data, copy)
-    layers = reading.choose_modalities(container, modalities, layer)
+    model, inputs, metadata, arguments = prepare(data, **options)
+    with refusing_excess_factors():
+        posterior = model._fit(inputs, metadata)
+    positions = {name: np.r_[own] for name, own in model.modalities_.items()}
+    target = data.copy() if copy else data
+    writing.write_fit(target, Container(data).cells, keys, model, posterior, arguments, positions)
+    return target if copy else None
+
+
+def prepare(
+    data: Data, n_factors: int | None = None, **given: Any
+) -> tuple[FactorModel, dict[str, Aligned], Metadata, dict[str, Any]]:
+    """Turn `factor`'s arguments into an unfitted model, its input, and a record of where that came from."""
+    bound = inspect.signature(factor).bind(data, n_factors, **given)
+    bound.apply_defaults()
+    options, container = bound.arguments, Container(data)
+    layers = reading.choose_modalities(container, options["modalities"], options["layer"])
     names = list(layers)
-    masks = reading.read_masks(container, names, mask_var)
+    masks = reading.read_masks(container, names, options["mask_var"])
     inputs = {name: reading.read_modality(container, name, layers[name], mask=masks[name]) for name in names}
-    if gene_symbols is not None:
-        programs, residual_links = reading.resolve_symbols(container, names, gene_symbols, programs, residual_links)
-    model = FactorModel(
-        n_factors,
-        likelihood=reading.resolve_limits(container, names, likelihood),
-        covariates=reading.only_for(container, names, covariates),
-        latent_covariates=latent_covariates,
-        n_donor_factors=n_donor_factors,
+    programs, links = options["programs"], options["residual_links"]
+    if options["gene_symbols"] is not None:
+        programs, links = reading.resolve_symbols(container, names, options["gene_symbols"], programs, links)
+    model = FactorModel(n_factors, random_state=options["rng"])
+    model.set_params(**{name: options[name] for name in model.get_params() if name in options})
+    model.set_params(
+        likelihood=reading.resolve_limits(container, names, options["likelihood"]),
+        covariates=reading.only_for(container, names, options["covariates"]),
         programs=as_sets(programs) or None,
-        residual_links=as_pairs(residual_links) or None,
-        noise=noise,
-        rotation=rotation,
-        moderate=moderate,
-        tol=tol,
-        max_iter=max_iter,
-        progress=progress,
-        random_state=rng,
+        residual_links=as_pairs(links) or None,
     )
-    arguments: dict[str, Any] = {
-        "donor_key": donor_key,
-        "sample_key": sample_key,
+    arguments = {
+        "donor_key": options["donor_key"],
+        "sample_key": options["sample_key"],
         "modalities": {name: name for name in names},
         "layer": layers,
-        "size_factor_key": reading.only_for(container, names, size_factor_key),
+        "size_factor_key": reading.only_for(container, names, options["size_factor_key"]),
     }
-    metadata = reading.read_metadata(container, arguments["modalities"], arguments, model.get_params())
+    return (
+        model,
+        inputs,
+        reading.read_metadata(container, arguments["modalities"], arguments, model.get_params()),
+        arguments,
+    )
+
+
+@contextmanager
+def refusing_excess_factors() -> Iterator[None]:
+    """Make an error of what the estimator only warns about."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", IdentificationWarning)
         try:
-            posterior = model._fit(inputs, metadata)
+            yield
         except IdentificationWarning as excess:
             raise ValueError(str(excess)) from None
-    positions = {name: np.r_[own] for name, own in model.modalities_.items()}
-    target = data.copy() if copy else data
-    writing.write_fit(target, container.cells, keys, model, posterior, arguments, positions)
-    return target if copy else None
