@@ -13,7 +13,7 @@ from . import packed
 from .donor_posterior import fold_blocks
 from .hierarchy import constant_within, mean_by
 from .parameters import Parameters
-from .priors import COEFFICIENT_SD, LOADING_SD, LevelPrior, Prior
+from .priors import COEFFICIENT_SD, LOADING_SD, SMALLEST_SPREAD, LevelPrior, Prior
 from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries
@@ -50,7 +50,7 @@ class Expansion:
             curvature = fold_blocks(donors.sample_curvature, n_latent)
             moments = _moments(self.sample_design, donors.sample_location, sample_covariance, curvature)
             slopes, squares = _regress(moments, np.flatnonzero(self.free & self.of_samples), factors, n_design)
-            sample_covariance[square] = _shrunk(squares, hierarchy.n_samples, phi, prior.sample)
+            sample_covariance[square] = _shrunk(squares, hierarchy.n_samples, phi, prior.sample, np.vdot(sample_covariance[square], curvature[square]))
             shift += slopes[:, :n_design]
             location = location - self.sample_design @ slopes[:, :n_design].T
             levels.append((prior.sample, sample_covariance[square]))
@@ -59,7 +59,7 @@ class Expansion:
             own_slopes, own_squares = _regress(moments, np.flatnonzero(self.foldable & self.of_donors), own, n_design)
             predictors = np.r_[np.flatnonzero(self.free & self.of_donors), n_design + np.r_[own]]
             slopes, squares = _regress(moments, predictors, factors, n_design)
-            donor_covariance[square] = _shrunk(squares, hierarchy.n_donors, phi, prior.donor)
+            donor_covariance[square] = _shrunk(squares, hierarchy.n_donors, phi, prior.donor, np.vdot(donor_covariance[square], donors.donor_curvature[square]))
             levels.append((prior.donor, donor_covariance[square]))
             # u_j's regression on the donor factors goes into Γ, through the basis.
             carry = np.eye(n_latent) + slopes[:, n_design:]
@@ -123,8 +123,15 @@ def _regress(
     return slopes, packed.symmetric(moments[np.ix_(columns, columns)] - cross.T @ solution)
 
 
-def _shrunk(squares: np.ndarray, count: int, phi: np.ndarray, prior: LevelPrior) -> np.ndarray:
-    return (squares + prior.location_df * prior.spread * phi) / (count + prior.location_df)
+def _shrunk(squares: np.ndarray, count: int, phi: np.ndarray, prior: LevelPrior, informed: float) -> np.ndarray:
+    """Update a level's covariance. `informed` counts how many of its u the data determine, rather than the prior."""
+    if not prior.location_df:
+        return squares / count
+    # Solve for the spread first. It would follow the covariance only slowly.
+    excess = np.trace(np.linalg.solve(phi, squares)) / prior.spread - count * len(phi)
+    factor = max(1 + np.clip(excess / max(informed, 1e-9), -0.5, 1), SMALLEST_SPREAD / prior.spread)
+    covariance = squares + prior.location_df * prior.spread * phi
+    return covariance * (factor * prior.spread * len(phi) / np.trace(np.linalg.solve(phi, covariance)))
 
 
 def _ratio(squares: np.ndarray, count: np.ndarray, current: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .families import NegativeBinomial, Slopes
-from .hierarchy import sum_by
+from .families import NegativeBinomial
+from .hierarchy import mean_by
 from .parameters import Parameters
 from .problem import Problem
 from .structure import Structure
@@ -16,7 +16,7 @@ OFFSET_DF = 4.0
 PSI_DF, PSI_SHARE = 1.0, 0.25
 LOG_ALPHA_SD = 1.5
 LOADING_SD, COEFFICIENT_SD = 3.0, 10.0
-SMALLEST_CENTRE = 1e-5
+SMALLEST_SPREAD = 1e-5
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,29 @@ class Prior:
     """`strength` multiplies every prior's weight: 0 is maximum likelihood, and 1 the default."""
 
     def __init__(
-        self, problem: Problem, structure: Structure, strength: float, parameters: Parameters, slopes: Slopes
+        self, problem: Problem, structure: Structure, strength: float, parameters: Parameters
     ) -> None:
         self.structure, self.strength = structure, strength
         self.discrete, self._modality = problem.discrete, problem.modality_of_feature
         has_alpha = np.array([isinstance(modality.family, NegativeBinomial) for modality in problem.modalities])
         self.alpha_precision = strength * has_alpha[self._modality] / LOG_ALPHA_SD**2
         self.psi_df = strength * PSI_DF * ~self.discrete
-        # Features with few counts say nothing about α, so they don't vote on its common value.
-        reliability = 1e-9 + slopes.dispersion_information / (slopes.dispersion_information + 1)
-        self.log_alpha = self._modality_mean(np.log(parameters.dispersion), reliability)
+        self.log_alpha = self.modality_mean(np.log(parameters.dispersion))
         hierarchy = problem.hierarchy
         self.donor = self._level(parameters, "donor", strength * hierarchy.has_donors)
         self.sample = self._level(parameters, "sample", strength * hierarchy.has_samples)
+
+    def modality_mean(self, values: np.ndarray) -> np.ndarray:
+        """Give each feature the mean of its modality."""
+        return mean_by(self._modality, values, self._modality[-1] + 1)[self._modality]
+
+    def common_factor(self, change: np.ndarray, information: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+        """Find how much further to move a whole modality's variances, after each has changed by this factor.
+
+        A prior holds each one near the centre, but the centre follows them, so only the data resist a common move.
+        """
+        speed_up = self.modality_mean(curvature) / np.maximum(self.modality_mean(information), 1e-12)
+        return np.exp(np.clip((np.minimum(speed_up, 300) - 1) * self.modality_mean(np.log(change)), -0.7, 0.7))
 
     def unit(self, parameters: Parameters) -> np.ndarray:
         """What each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
@@ -92,15 +102,12 @@ class Prior:
         if not strength:
             return LevelPrior(0, np.zeros(len(self.discrete)), 0, 0)
         log_ratio = np.log(getattr(parameters, f"{name}_variance") / self.unit(parameters))
-        ratio = np.maximum(np.exp(self._modality_mean(log_ratio, np.ones_like(log_ratio))), SMALLEST_CENTRE)
+        ratio = np.exp(self.modality_mean(log_ratio))
         n_factors = self.structure.n_factors
-        spread = max(np.trace(self._relative_covariance(parameters, name)) / n_factors, SMALLEST_CENTRE)
+        spread = max(np.trace(self._relative_covariance(parameters, name)) / n_factors, SMALLEST_SPREAD)
         return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread)
 
     def _relative_covariance(self, parameters: Parameters, name: str) -> np.ndarray:
         factors = np.s_[: self.structure.n_factors, : self.structure.n_factors]
         return np.linalg.solve(parameters.cell_covariance[factors], getattr(parameters, f"{name}_covariance")[factors])
 
-    def _modality_mean(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        totals = sum_by(self._modality, np.column_stack([values * weights, weights]), self._modality[-1] + 1)
-        return (totals[:, 0] / totals[:, 1])[self._modality]

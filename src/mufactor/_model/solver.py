@@ -64,16 +64,18 @@ def solve(
     threshold = tol * problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
     gains: deque[float] = deque(maxlen=PATIENCE)
     state, summaries = engine.summarise(start)
+    prior = Prior(problem, structure, strength, state.parameters)
     proposed, objectives, converged = start, [summaries.objective], False
     with tqdm(desc="Fitting", unit=" steps", delay=3, leave=False, disable=not progress) as bar:
         while not converged and len(objectives) <= max_iter:
-            prior = Prior(problem, structure, strength, state.parameters, summaries.slopes)
-            stepped = engine.advance(state, summaries, update(state.parameters, summaries, prior))
-            current = summaries.objective + prior.log_density(state.parameters)
+            before, old_prior = state.parameters, prior
+            stepped = engine.advance(state, summaries, update(before, summaries, prior))
             for proposed in anderson.proposals(proposed, stepped, summaries):  # noqa: B020
                 state, summaries = engine.summarise(proposed)
-                gain = summaries.objective + prior.log_density(state.parameters) - current
-                if gain >= 0:
+                prior = Prior(problem, structure, strength, state.parameters)
+                # The priors' centres move with the parameters, so the step is judged under both and averaged.
+                gain = sum(own.log_density(state.parameters) - own.log_density(before) for own in (old_prior, prior)) / 2
+                if (gain := gain + summaries.objective - objectives[-1]) >= -threshold / 10:
                     break
             if not np.isfinite(gain):
                 raise FloatingPointError("The fit diverged. Check the data for extreme values, or use fewer factors.")
@@ -86,31 +88,48 @@ def solve(
 
 
 class _Anderson:
-    """Combines recent steps so that their changes to the parameters cancel as far as they can."""
+    """Combines recent steps so that their changes to the parameters cancel as far as they can.
+
+    The combination stays within a radius of the plain step, which shrinks whenever it is refused.
+    """
 
     def __init__(self) -> None:
-        self.outputs: deque[list[np.ndarray]] = deque(maxlen=MEMORY)
-        self.changes: deque[np.ndarray] = deque(maxlen=MEMORY)
+        self.outputs: list[list[np.ndarray]] = []
+        self.history: list[tuple[np.ndarray, np.ndarray]] = []
         self.metric: np.ndarray | None = None
+        self.radius = np.inf
 
     def proposals(self, state: State, stepped: State, summaries: Summaries) -> Iterator[State]:
         """Yield states to try in turn. The last is the plain step."""
         before, after = state.parameters.unconstrained(), stepped.parameters.unconstrained()
         if self.metric is None:
             self.metric = _metric(state.parameters, summaries)
+        start, end = (self.metric * np.concatenate([values.ravel() for values in point]) for point in (before, after))
         self.outputs.append([*after, *stepped.means])
-        self.changes.append(self.metric * np.concatenate([(a - b).ravel() for a, b in zip(after, before, strict=True)]))
-        if len(self.changes) > 1:
-            changes = np.array(self.changes)
-            gram = changes @ changes.T
-            weights = np.linalg.solve(gram + np.diag(1e-8 * np.diag(gram) + 1e-300), np.ones(len(gram)))
-            weights = (weights / weights.sum()).tolist()
+        self.history.append((end, end - start))
+        self._keep(MEMORY)
+        if len(self.history) > 1:
+            weights, length = self._weights()
             mixed = [sum(map(np.multiply, weights, history)) for history in zip(*self.outputs, strict=True)]
+            self.radius = max(2 * length, self.radius if np.isfinite(self.radius) else 0)
             yield State(stepped.parameters.moved_to(mixed[: len(after)]), tuple(mixed[len(after) :]), stepped.variances)
-            for history in (self.outputs, self.changes):
-                while len(history) > 1:
-                    history.popleft()
+            self.radius = max(length / 4, float(np.linalg.norm(end - start)))
+            self._keep(2)
         yield stepped
+
+    def _weights(self) -> tuple[list[float], float]:
+        """Weigh the recent outputs, and say how far their mix is from the last."""
+        ends, changes = (np.array(part) for part in zip(*self.history, strict=True))
+        slopes = changes[:-1] - changes[-1]
+        gram = slopes @ slopes.T
+        shares = np.linalg.solve(gram + np.diag(1e-9 * np.diag(gram) + 1e-300), -slopes @ changes[-1])
+        length = float(np.linalg.norm(shares @ ends[:-1] - shares.sum() * ends[-1]))
+        if length > self.radius:
+            shares, length = shares * self.radius / length, self.radius
+        return [*shares.tolist(), float(1 - shares.sum())], length
+
+    def _keep(self, n_steps: int) -> None:
+        del self.outputs[:-n_steps], self.history[:-n_steps]
 
 
 def _metric(parameters: Parameters, summaries: Summaries) -> np.ndarray:

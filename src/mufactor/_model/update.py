@@ -93,8 +93,11 @@ class Updater:
         variances = {}
         for name, level in (("sample", prior.sample), ("donor", prior.donor)):
             if getattr(self.problem.hierarchy, f"has_{name}s"):
-                old, (top, bottom) = getattr(parameters, f"{name}_variance"), (side.sum(axis=0) for side in sides[name])
-                new = (old**2 * top + level.offset_df * level.ratio * unit) / (old * bottom + level.offset_df)
+                old, (top, bottom) = getattr(parameters, f"{name}_variance"), sides[name]
+                curvature = old * bottom.sum(axis=0) + level.offset_df
+                new = (old**2 * top.sum(axis=0) + level.offset_df * level.ratio * unit) / curvature
+                if level.offset_df:
+                    new *= prior.common_factor(new / old, old**2 * (bottom**2).sum(axis=0), curvature)
                 variances[f"{name}_variance"] = np.maximum(new, 1e-12)
 
         gradient, information = prior.dispersion_slopes(parameters)
@@ -103,7 +106,9 @@ class Updater:
             noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)
             gradient += ((observed - expected) * noise).sum(axis=0)
             information += (expected * noise).sum(axis=0)
-        psi = parameters.dispersion * _pooled_factor(gradient, information, self.structure.noise_groups)
+        change = _pooled_factor(gradient, information, self.structure.noise_groups)
+        common = prior.common_factor(change, information - prior.alpha_precision, information)
+        psi = parameters.dispersion * change * np.where(prior.alpha_precision > 0, common, 1)
         variances["dispersion"] = np.where(self.problem.discrete, np.clip(psi, *ALPHA_RANGE), np.clip(psi, *PSI_RANGE))
         return variances
 
