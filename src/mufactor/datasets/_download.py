@@ -1,0 +1,55 @@
+"""Fetch pinned upstream files into the cache, and what their loaders share."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pooch
+import rdata
+from anndata import AnnData
+from mudata import MuData
+
+CACHE_VARIABLE = "MUFACTOR_DATA_DIR"
+
+
+def fetch(repository: str, commit: str, path: str, sha256: str) -> Path:
+    """Find a file of a GitHub repository in the cache, or download it there. Its checksum must match."""
+    name, url = Path(path).name, f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
+    cache = pooch.create(pooch.os_cache("mufactor"), "", env=CACHE_VARIABLE, registry={name: sha256}, urls={name: url})
+    try:
+        return Path(cache.fetch(name))
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise ConnectionError(
+            f"{cache.abspath} has no intact copy of {name}, and the download failed. If this machine is offline, get "
+            f"{url} elsewhere and put it in that folder, or in one named by the environment variable {CACHE_VARIABLE}."
+        ) from error
+
+
+def read_r_object(path: Path) -> Any:
+    """Read the one object of an `.rda` file. Bioconductor's classes come as their plain slots."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Missing constructor for R class")
+        (value,) = rdata.read_rda(path).values()
+    return value
+
+
+def annotations(columns: dict[str, Any], names: Any) -> pd.DataFrame:
+    """Make an `obs` or `var` table, with text as categoricals."""
+    table = pd.DataFrame({name: list(values) for name, values in columns.items()}, index=[str(name) for name in names])
+    text = table.select_dtypes(exclude="number")
+    return table.assign(**{name: pd.Categorical([str(value) for value in text[name]]) for name in text})
+
+
+def join(modalities: dict[str, AnnData]) -> MuData:
+    """Make a MuData whose own `obs` is that of the first modality, which has all cells."""
+    with warnings.catch_warnings():
+        # A gene and its protein may share a name. The names stay as their authors gave them.
+        warnings.filterwarnings("ignore", ".*var_names", UserWarning)
+        mdata = MuData(modalities)
+    mdata.obs = next(iter(modalities.values())).obs.loc[mdata.obs_names]
+    return mdata

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+
+from ._download import annotations, fetch, read_r_object
+
+
+def glioblastoma() -> AnnData:
+    """Load slices of five patients' glioblastomas, each cultured with and without panobinostat.
+
+    The data are from Zhao, Dovas, Spinazzi et al. (Genome Medicine, 2021), as cut down for the R package lemur
+    (`const-ae/lemur`, MIT licence). The first call downloads 2.7 MB into your user's cache folder, or into the folder
+    named by the environment variable `MUFACTOR_DATA_DIR`.
+
+    Returns
+    -------
+    Raw counts of 5,000 cells × 300 genes, with `obs["donor"]`, `obs["sample"]`, `obs["condition"]` and the patients'
+    details. Genes are named by Ensembl ID, and their symbols are in `var["symbol"]`.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mf.datasets.glioblastoma().shape  # doctest: +SKIP
+    (5000, 300)
+    """
+    path = fetch(
+        "const-ae/lemur",
+        "0e62bc1287b17deec678f7db435ec09098a475f2",
+        "data/glioblastoma_example_data.rda",
+        "4e56d9cff16fb6750dd0054a0f7f05a7429c612906dc610c8dd44cb3e60de37e",
+    )
+    experiment = read_r_object(path)
+    cells, genes = experiment.colData.listData, experiment.rowRanges.elementMetadata.listData
+    obs = annotations(cells, cells.pop("id")).rename(columns={"patient_id": "donor", "sample_id": "sample"})
+    var = annotations(genes, genes.pop("gene_id")).rename(columns={"strand.": "strand"}).rename_axis("gene_id")
+    counts = experiment.assays.data.listData["counts"]
+    # R holds genes × cells by column, which is cells × genes by row.
+    matrix = sparse.csr_matrix((counts.x, counts.i, counts.p), shape=(len(obs), len(var)), dtype=np.int32)
+    return AnnData(matrix, obs.astype({"age": np.int64}), var.astype({"gene_length": np.int64}))
