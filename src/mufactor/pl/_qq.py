@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+from .._stats.residual_profiles import normal_quantiles
+from ._figure import GREY, documented, finish, label, panel
+from ._residual_sample import ResidualSample
+
+
+@documented
+def qq(
+    data: Data,
+    modality: str | None = None,
+    *,
+    features: str | Iterable[str] | None = None,
+    max_cells: int | None = None,
+    rng: int | np.random.Generator | None = 0,
+    gene_symbols: str | None = None,
+    key: str = "factor",
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
+) -> Any:
+    """Plot the quantiles of the leave-one-out residuals against those of the standard normal distribution.
+
+    If the model is right, each point lies in its envelope about 95% of the time. With many entries the envelope is
+    narrow, so judge a departure by its size. Ends that bend away from the line are tails too heavy for the family.
+
+    Parameters
+    ----------
+    {data}
+    {residuals}
+    {gene_symbols}
+    {key}
+    {ax}
+    {show}
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> mf.tl.factor(mdata, 3, donor_key="donor")
+    >>> ax = mf.pl.qq(mdata, show=False)
+    """
+    sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
+    return finish(draw(panel(ax, (5.2, 3.6)), sample), show=show, return_fig=return_fig, ax=ax)
+
+
+def draw(ax: Axes, sample: ResidualSample) -> Axes:
+    for series in sample.series:
+        table = normal_quantiles(series.residuals)
+        ax.fill_between(table["expected"], table["low"], table["high"], color=series.color, alpha=0.2, lw=0)
+        ax.plot(table["expected"], table["observed"], "o", ms=2.5, mew=0, color=series.color, label=label(series.name))
+    ax.axline((0, 0), slope=1, color=GREY, lw=0.8, zorder=1.5)
+    ax.set(xlabel="Standard normal quantile", ylabel="Residual quantile")
+    sample.annotate(ax, [Patch(color=GREY, alpha=0.35, lw=0, label="95% envelope")])
+    return ax

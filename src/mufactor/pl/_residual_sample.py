@@ -1,0 +1,141 @@
+"""The residuals of a seeded subset of cells, and the marks that the residual plots share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from .._model.families import FAMILIES
+from .._model.labels import unknown
+from .._scverse.stored import Stored, take_cells
+from .._stats import residual_profiles as profiles
+from ._figure import GREY, INK, check_positive, colors, label, note
+
+EXACT_ENTRIES, OTHER_ENTRIES = 2**20, 2**19
+FEWEST_CELLS, MOST_CELLS = 100, 20_000
+MOST_DOTS = 4000
+NORMAL_LIMIT = 1.96
+
+
+class Series(NamedTuple):
+    """What gets one colour: a modality, or one feature. Arrays are (cells, features), and NaN where not observed."""
+
+    name: str
+    color: Any
+    features: pd.Index
+    residuals: np.ndarray
+    fitted: np.ndarray
+
+
+class ResidualSample:
+    """Reads only the chosen cells, and infers them with their fitted donor effects."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        modality: str | None = None,
+        features: str | Iterable[str] | None = None,
+        gene_symbols: str | None = None,
+        max_cells: int | None = None,
+        rng: int | np.random.Generator | None = 0,
+        groups: np.ndarray | None = None,
+    ) -> None:
+        model, self.generator = stored.model, np.random.default_rng(rng)
+        picked = list(_pick(stored, modality, features, gene_symbols))
+        observed = stored.observed[:, [list(model.modalities_).index(name) for name, _, _ in picked]]
+        self.cells = profiles.choose_cells(observed, _count_cells(stored, max_cells), groups, self.generator)
+        if not len(self.cells):
+            raise ValueError("No cell has values to plot. Choose another modality or column.")
+        self.is_pooled, self.is_balanced = features is None, groups is not None
+        self.is_discrete = all(FAMILIES[model.likelihoods_[name]].discrete for name, _, _ in picked)
+        self.n_available = int(observed.any(axis=1).sum())
+
+        posterior = model._infer(*take_cells(*stored.inputs(), self.cells), start=stored.scores[self.cells])
+        seed, found = int(self.generator.integers(2**32)), []
+        for name, columns, labels in picked:
+            entries = profiles.residuals_and_fitted(posterior, name, columns, seed, self.is_pooled)
+            each = [(feature, labels[[i]], *entries[:, :, [i]]) for i, feature in enumerate(labels)]
+            found += [(name, labels, *entries)] if self.is_pooled else each
+        # A modality keeps its colour from plot to plot.
+        names = list(model.modalities_) if self.is_pooled else [name for name, *_ in found]
+        shades = dict(zip(names, colors(len(names)), strict=True))
+        self.series = [Series(name, shades[name], *rest) for name, *rest in found if not np.isnan(rest[1]).all()]
+        if not self.series:
+            raise ValueError("These features have no values in the chosen cells. Raise `max_cells`, or name others.")
+
+    def annotate(self, ax: Axes, extra: Iterable[Any] = ()) -> None:
+        """Say which cells these are, and add a legend below the panel."""
+        n_cells, how = len(self.cells), "evenly from the groups" if self.is_balanced else "at random"
+        whole = n_cells == self.n_available
+        note(ax, f"all {n_cells:,} cells" if whole else f"{n_cells:,} of {self.n_available:,} cells, drawn {how}")
+        named = self.series if len(self.series) > 1 or not self.is_pooled else []
+        handles = [*(Line2D([], [], color=own.color, lw=2, label=label(own.name)) for own in named), *extra]
+        if handles:
+            style: dict[str, Any] = {"fontsize": 8, "handlelength": 1.6, "columnspacing": 1, "borderaxespad": 0}
+            ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, **style)
+
+    def label_fitted(self, ax: Axes) -> None:
+        ax.set_xlabel("Fitted value, standardised within feature" if self.is_pooled else "Fitted value")
+        if self.is_discrete and not self.is_pooled:
+            ax.set_xscale("log")
+
+    def dots(self, ax: Axes, series: Series, x: np.ndarray, y: np.ndarray) -> None:
+        """Scatter some of a series' entries behind its curves."""
+        x, y = (values.ravel() for values in np.broadcast_arrays(x, y))
+        seen = np.flatnonzero(~np.isnan(x + y))
+        shown = self.generator.choice(seen, min(len(seen), MOST_DOTS // len(self.series)), replace=False)
+        alpha = 0.18 if len(shown) > 500 else 0.4
+        ax.scatter(x[shown], y[shown], s=5, color=series.color, alpha=alpha, lw=0, rasterized=True)
+
+    def trend(self, ax: Axes, series: Series, x: np.ndarray, bins: np.ndarray) -> None:
+        """Draw residuals against x, with their mean and central 95% in each bin."""
+        self.dots(ax, series, x, series.residuals)
+        table = profiles.profile(x, series.residuals, bins, (0.025, 0.975))
+        ax.plot(table["x"], table["mean"], color=series.color, lw=2, label=label(series.name))
+        ax.plot(table["x"], table[[0.025, 0.975]], color=series.color, lw=1.2, ls="--")
+
+
+def trend_legend() -> list[Line2D]:
+    return [Line2D([], [], color=INK, lw=2, label="mean"), Line2D([], [], color=INK, ls="--", label="central 95%")]
+
+
+def expected_lines(ax: Axes, heights: Iterable[float] = (-NORMAL_LIMIT, 0, NORMAL_LIMIT)) -> Line2D:
+    """Mark where the model puts each curve, and return the legend's entry for that."""
+    return [ax.axhline(height, color=GREY, lw=0.8, zorder=1.5, label="expected") for height in heights][-1]
+
+
+def fitted_bins(series: Series) -> np.ndarray:
+    """Bin the fitted values. A bin of pooled features needs more entries, since one cell can supply many."""
+    return profiles.bins(series.fitted, max(80, np.count_nonzero(~np.isnan(series.fitted)) // 200))
+
+
+def _count_cells(stored: Stored, max_cells: int | None) -> int:
+    if max_cells is not None:
+        check_positive(max_cells=max_cells)
+        return max_cells
+    fit = stored.model.fit_
+    entries = EXACT_ENTRIES if fit.is_exact else OTHER_ENTRIES
+    n_cells = int(np.clip(round(entries / len(fit.mean_weight), -1), FEWEST_CELLS, MOST_CELLS))
+    return n_cells if len(stored.cells) > 1.3 * n_cells else len(stored.cells)
+
+
+def _pick(
+    stored: Stored, modality: str | None, features: str | Iterable[str] | None, gene_symbols: str | None
+) -> Iterator[tuple[str, np.ndarray, pd.Index]]:
+    """Yield each modality that has chosen features, with their columns in it and their labels."""
+    places, labels = stored.fitted_labels(modality, gene_symbols)
+    if features is not None:
+        wanted = [features] if isinstance(features, str) else list(features)
+        for name in (name for name in wanted if name not in labels):
+            raise KeyError(unknown("fitted feature", name, labels))
+        if not wanted:
+            raise ValueError("`features` is empty. Name some, or leave it out to pool all.")
+        places, labels = places[labels.isin(wanted)], labels[labels.isin(wanted)]
+    for name, span in stored.model.modalities_.items():
+        if (own := (places >= span.start) & (places < span.stop)).any():
+            yield name, places[own] - span.start, labels[own]

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+from ._figure import documented, finish, panel
+from ._residual_sample import ResidualSample, expected_lines, fitted_bins, trend_legend
+
+
+@documented
+def residuals_vs_fitted(
+    data: Data,
+    modality: str | None = None,
+    *,
+    features: str | Iterable[str] | None = None,
+    max_cells: int | None = None,
+    rng: int | np.random.Generator | None = 0,
+    gene_symbols: str | None = None,
+    key: str = "factor",
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
+) -> Any:
+    """Plot leave-one-out residuals against what the other entries predict.
+
+    If the model is right, their mean stays at 0 and their central 95% at ±1.96. A curve means that features don't
+    follow the factors linearly, and a funnel that the variance is wrong. Pooled features' fitted values are on the
+    link's scale and standardised, and those of named `features` are in the data's units.
+
+    Parameters
+    ----------
+    {data}
+    {residuals}
+    {gene_symbols}
+    {key}
+    {ax}
+    {show}
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> mf.tl.factor(mdata, 3, donor_key="donor")
+    >>> ax = mf.pl.residuals_vs_fitted(mdata, features="adt1", show=False)
+    """
+    sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
+    return finish(draw(panel(ax, (5.6, 3.6)), sample), show=show, return_fig=return_fig, ax=ax)
+
+
+def draw(ax: Axes, sample: ResidualSample) -> Axes:
+    for series in sample.series:
+        sample.trend(ax, series, series.fitted, fitted_bins(series))
+    ax.set_ylabel("Residual")
+    sample.label_fitted(ax)
+    sample.annotate(ax, [*trend_legend(), expected_lines(ax)])
+    return ax
