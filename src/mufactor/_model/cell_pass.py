@@ -17,6 +17,9 @@ from .parameters import Parameters
 from .problem import Modality
 from .update import LARGEST_ETA_STEP
 
+LARGE_COUNTS = 10
+"""Above this, a log-likelihood is a small difference of large terms, and needs double precision."""
+
 
 class ModalitySums(NamedTuple):
     """With weights w, regressors d and working responses t, both relative to their sample's baseline."""
@@ -47,6 +50,16 @@ class _Tile(NamedTuple):
     samples: np.ndarray
     regressors: np.ndarray
     log_size: np.ndarray
+
+
+class _CellStep(NamedTuple):
+    """A Newton step for a tile's cells, with each modality's sites and its η less the sample's baseline."""
+
+    change: np.ndarray
+    precision: np.ndarray
+    covariance: np.ndarray
+    objective: float
+    evaluated: list[tuple[Sites, np.ndarray]]
 
 
 class _Terms(NamedTuple):
@@ -115,30 +128,38 @@ class CellPass:
         """Take a Newton step for each cell, and add up what the update needs at the new scores."""
         new_zeta, new_covariance = np.empty_like(zeta), np.empty_like(covariance)
         sums = _BlockSums(self, np.unique(samples), design.shape[1] + zeta.shape[1])
-        prior_precision, twice = packed.pack(self.prior_precision[None]), packed.multiplicity(zeta.shape[1])
         objective = len(zeta) * np.linalg.slogdet(self.prior_precision)[1] / 2
+        # With few features, the scores' variances and the dispersions would lag each other by a pass.
+        n_rounds = 2 if self.for_update and len(self.slopes) <= 10 * zeta.shape[1] else 1
         for tile in self._tiles(block, samples, design, log_size, zeta):
-            old, old_covariance = zeta[tile.cells], covariance[tile.cells] * twice.T
-            gradient, precision = -old @ self.prior_precision, np.zeros((len(twice), len(old)))
-            objective += np.vdot(gradient, old) / 2
-            evaluated = []
-            for index, (terms, part) in enumerate(zip(self.terms, tile.parts, strict=True)):
-                sites, deviation = self._sites(index, tile, old_covariance[part.cells])
-                gradient[part.cells] += sites.gradient @ terms.loadings
-                precision[:, part.cells] += terms.outer @ _distinct_rows(sites.weight).T
-                objective += sites.objective.sum()
-                evaluated.append((sites, deviation))
-            objective += np.vdot(precision, old_covariance.T) / 2
-            precision += prior_precision
-            inverse, log_det = packed.invert(precision)
-            step = (packed.unpack(inverse) @ gradient[:, :, None])[:, :, 0]
-            share = limit_steps(step, self.steepest)
-            objective += (share * (1 - share / 2)) @ (gradient * step).sum(axis=1) - log_det.sum() / 2
-            step *= share[:, None]
-            new_zeta[tile.cells], new_covariance[tile.cells] = old + step, inverse.T
-            tile.regressors[:, design.shape[1] :] += step
-            sums.add(tile, evaluated, precision, inverse)
+            new_zeta[tile.cells], new_covariance[tile.cells] = zeta[tile.cells], covariance[tile.cells]
+            for _ in range(n_rounds):
+                step = self._step(tile, new_zeta[tile.cells], new_covariance[tile.cells])
+                new_zeta[tile.cells] += step.change
+                new_covariance[tile.cells] = step.covariance.T
+                tile.regressors[:, design.shape[1] :] += step.change
+            objective += step.objective
+            sums.add(tile, step)
         return PassSums([new_zeta], [new_covariance], objective, *sums.result())
+
+    def _step(self, tile: _Tile, zeta: np.ndarray, covariance: np.ndarray) -> _CellStep:
+        covariance = covariance * packed.multiplicity(zeta.shape[1]).T
+        gradient, precision = -zeta @ self.prior_precision, np.zeros(covariance.T.shape)
+        objective, evaluated = np.vdot(gradient, zeta) / 2, []
+        for index, (terms, part) in enumerate(zip(self.terms, tile.parts, strict=True)):
+            cells = part.cells if len(part.cells) < len(zeta) else slice(None)
+            sites, deviation = self._sites(index, tile, covariance[cells])
+            gradient[cells] += sites.gradient @ terms.loadings
+            precision[:, cells] += terms.outer @ _distinct_rows(sites.weight).T
+            objective += sites.objective.sum()
+            evaluated.append((sites, deviation))
+        objective += np.vdot(precision, covariance.T) / 2
+        precision += packed.pack(self.prior_precision[None])
+        inverse, log_det = packed.invert(precision)
+        change = (packed.unpack(inverse) @ gradient[:, :, None])[:, :, 0]
+        share = limit_steps(change, self.steepest)
+        objective += (share * (1 - share / 2)) @ (gradient * change).sum(axis=1) - log_det.sum() / 2
+        return _CellStep(change * share[:, None], precision, inverse, objective, evaluated)
 
     def totals(
         self,
@@ -188,10 +209,13 @@ class CellPass:
         for sample, run in _runs(tile.samples[part.cells]):
             mean[run] += terms.baseline[sample]
             variance[run] += terms.eta_variance[sample]
-        noise = self.parameters.noise(modality.features, self.dtype)
-        sites = modality.family.sites(modality.standardise(part.matrix, self.dtype), mean, variance, noise)
+        dtype = np.float64 if modality.count_size > LARGE_COUNTS else self.dtype
+        noise, y = self.parameters.noise(modality.features, dtype), modality.standardise(part.matrix, dtype)
+        sites = modality.family.sites(y, mean.astype(dtype, copy=False), variance.astype(dtype, copy=False), noise)
         if self.final and np.ndim(share := modality.family.information_share(noise)):
             sites = sites._replace(weight=sites.weight * share)
+        if dtype is not self.dtype:
+            sites = sites._replace(gradient=sites.gradient.astype(self.dtype), weight=sites.weight.astype(self.dtype))
         return sites, deviation
 
 
@@ -213,9 +237,8 @@ class _BlockSums:
         ]
         self.n_observed = [np.zeros(len(terms.slopes)) for terms in cell_pass.terms]
 
-    def add(
-        self, tile: _Tile, evaluated: list[tuple[Sites, np.ndarray]], precision: np.ndarray, covariance: np.ndarray
-    ) -> None:
+    def add(self, tile: _Tile, step: _CellStep) -> None:
+        _, precision, covariance, _, evaluated = step
         places = np.searchsorted(self.samples, tile.samples)
         for place, run in _runs(places):
             self.precision[place] += precision[:, run].sum(axis=1)

@@ -42,7 +42,7 @@ class GeneralEngine:
         self.varying = np.flatnonzero(~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples))
         self.design_deviations = (problem.design - self.sample_design[hierarchy.sample_of_cell])[:, self.varying]
         # Single precision doubles the speed. Its rounding averages out only over many moderate counts.
-        single = problem.n_cells * problem.n_features > 2**19 and problem.largest_count < 2**15
+        single = problem.n_cells * problem.n_features > 2**19 and max(m.count_size for m in problem.modalities) < 5000
         self.dtype = np.float32 if single else np.float64
 
     def initial_state(self, parameters: Parameters, scores: np.ndarray | None = None) -> State:

@@ -29,6 +29,8 @@ class Modality(NamedTuple):
     """Each feature's minimum, where most values are at it: zero, or what scaling made of zero."""
     kind: str | None = None
     """What the values look like, as `Ranges.kind` says."""
+    count_size: float = 0.0
+    """The cube root of the mean cubed count."""
 
     @property
     def is_exact(self) -> bool:
@@ -70,7 +72,6 @@ class Problem:
     design: np.ndarray
     log_size: np.ndarray
     """Offsets of η, (cells, modalities)."""
-    largest_count: float = 0.0
     known: KnownEffects | None = None
 
     @property

@@ -146,7 +146,7 @@ class Schema:
         self, screened: list[_Screened], design: np.ndarray, sizes: dict[str, Any], hierarchy: Hierarchy
     ) -> Problem:
         modalities: list[Modality] = []
-        sources, log_sizes, largest = [], [], 0.0
+        sources, log_sizes = [], []
         for schema, (aligned, ranges, present) in zip(self.modalities, screened, strict=True):
             log_size = np.log(schema.depth.size_factors(schema.name, aligned, sizes[schema.name]))
             for features in filter(np.any, (present, ~present)):
@@ -156,17 +156,22 @@ class Schema:
                 source = Source(np.empty((0, len(columns))), np.full(len(design), -1))
                 if features is present and ranges is not None:
                     source = aligned.source(columns if aligned.columns is None else aligned.columns[columns])
-                    is_sparse = (ranges.count - ranges.at_minimum).sum() < SPARSE_BELOW * ranges.count.sum()
-                    has_gaps = bool(ranges.count.min() < (aligned.rows >= 0).sum())
-                    modality = modality._replace(
-                        has_gaps=has_gaps, floor=ranges.minimum if is_sparse else None, kind=ranges.kind
-                    )
-                    largest = max(largest, ranges.maximum.max() * modality.family.discrete)
+                    modality = _described(modality, ranges, int((aligned.rows >= 0).sum()))
                 modalities.append(modality)
                 sources.append(source)
                 log_sizes.append(log_size)
         blocks = Blocks(sources, np.arange(len(design)))
-        return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes), largest)
+        return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes))
+
+
+def _described(modality: Modality, ranges: Ranges, n_cells: int) -> Modality:
+    is_sparse = (ranges.count - ranges.at_minimum).sum() < SPARSE_BELOW * ranges.count.sum()
+    return modality._replace(
+        has_gaps=bool(ranges.count.min() < n_cells),
+        floor=ranges.minimum if is_sparse else None,
+        kind=ranges.kind,
+        count_size=np.cbrt(ranges.cubes.sum() / ranges.count.sum()) if modality.family.discrete else 0,
+    )
 
 
 def by_modality(value: Any, names: list[str], default: Any) -> dict[str, Any]:
