@@ -15,6 +15,7 @@ from .._model.prediction import Prediction
 from .entries import gather
 
 LEVELS = (0.025, 0.25, 0.5, 0.75, 0.975)
+SMALLEST_SHIFT = 0.15
 MEAN_ROOT_SIZE = float(2**0.25 * special.gamma(0.75) / np.sqrt(np.pi))
 """`E √|r|` for a standard normal r."""
 
@@ -95,17 +96,19 @@ def profile(x: np.ndarray, values: np.ndarray, groups: np.ndarray, levels: Seque
     return by_group(groups, values, levels).assign(x=centres)
 
 
-def dependent_features(groups: np.ndarray, residuals: np.ndarray, most: int, n_tests: int) -> np.ndarray:
-    """Find the columns whose means differ most among groups of rows, of those that pass a Bonferroni level of 1%.
+def dependent_features(groups: np.ndarray, residuals: np.ndarray, most: int) -> np.ndarray:
+    """Find the columns whose means differ most among groups of rows. Pooling hides them, as shifts go both ways.
 
-    Pooling hides such features, since their shifts go both ways. Ranks keep heavy tails from passing the test.
+    A column must pass a Bonferroni level of 1%, and its group means must vary by `SMALLEST_SHIFT` beyond chance.
+    Clipping, and a variance of at least 1, keep a few outliers from passing.
     """
-    ranks = pd.DataFrame(residuals[groups >= 0]).rank(pct=True).to_numpy()
-    seen, groups = ~np.isnan(ranks), groups[groups >= 0]
+    clipped, groups = residuals[groups >= 0].clip(-3, 3), groups[groups >= 0]
+    seen = ~np.isnan(clipped)
     counts = sum_by(groups, seen.astype(float), groups.max() + 1)
-    n = np.maximum(counts.sum(axis=0), 1)
-    centred = np.where(seen, ranks - np.nansum(ranks, axis=0) / n, 0)
+    n, df = np.maximum(counts.sum(axis=0), 1), np.maximum((counts > 0).sum(axis=0) - 1, 1)
+    centred = np.where(seen, clipped - np.nansum(clipped, axis=0) / n, 0)
     between = (sum_by(groups, centred, len(counts)) ** 2 / np.maximum(counts, 1)).sum(axis=0)
-    share = between / np.maximum((centred**2).sum(axis=0), 1e-12)
-    passed = stats.chi2.sf((n - 1) * share, np.maximum((counts > 0).sum(axis=0) - 1, 1)) < 0.01 / n_tests
-    return np.flatnonzero(passed)[np.argsort(-share[passed], kind="stable")][:most]
+    statistic = between / np.maximum((centred**2).sum(axis=0) / n, 1)
+    excess = (statistic - df) / n
+    passed = (stats.chi2.sf(statistic, df) < 0.01 / len(n)) & (excess > SMALLEST_SHIFT**2)
+    return np.flatnonzero(passed)[np.argsort(-excess[passed], kind="stable")][:most]

@@ -24,6 +24,7 @@ GREY = "#8C8C8C"
 DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"
 INK = "#333333"
 MARKERS = "osD^vP*X"
+LEGEND_ROWS = 17
 
 _SHARED_DOCS = {
     "{data}": "data\n    An object with a fit.",
@@ -133,14 +134,19 @@ def check_positive(**counts: Any) -> None:
             raise ValueError(f"`{name}` must be a whole number of at least 1, not {count!r}.")
 
 
-def name_ticks(ax: Axes, axis: str, names: Iterable[Any], at: Any = None, most: int | None = None) -> None:
-    """Name evenly spaced categories. Names are turned where they would collide, and thinned to `most`."""
+def name_ticks(
+    ax: Axes, axis: str, names: Iterable[Any], at: Any = None, most: int | None = None, room: float | None = None
+) -> None:
+    """Name categories, thinned to `most`, and turned where they would collide.
+
+    `room` is the share of the axis between the closest two, if they aren't evenly spaced.
+    """
     texts = [label(name) for name in names]
-    step = 1 if most is None else -(-len(texts) // most)
+    step = 1 if most is None else max(-(-len(texts) // most), 1)
     at, texts = (np.arange(len(texts)) if at is None else np.asarray(at))[::step], texts[::step]
     style: dict[str, Any] = {"fontsize": 9 if len(texts) <= 12 else 8}
-    room = inches(ax)[0] / max(len(texts), 1)
-    if axis == "x" and 0.085 * max(map(len, texts), default=0) > room:
+    room = inches(ax)[0] * (room or 1 / max(len(texts), 1))
+    if axis == "x" and 0.1 * max(map(len, texts), default=0) > room:
         style |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if room > 0.3 else {"rotation": 90}
     getattr(ax, f"set_{axis}ticks")(at, texts, **style)
 
@@ -165,10 +171,12 @@ def swatches(names: Iterable[Any], shades: Iterable[Any]) -> list[Line2D]:
     return [Line2D([], [], color=c, marker="o", ls="", label=label(n)) for n, c in zip(names, shades, strict=True)]
 
 
-def side_legend(ax: Axes, handles: list[Any], title: str | None = None) -> None:
-    """Put a legend to the right of a panel, where it covers nothing."""
-    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": -(-len(handles) // 16)}
-    ax.legend(handles=handles, title=title, frameon=False, fontsize=8, title_fontsize=9, handletextpad=0.4, **place)
+def side_legend(ax: Axes, handles: list[Any], title: str | None = None, on_figure: bool = False) -> None:
+    """Put a legend to the right of a panel or of its figure, where it covers nothing."""
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    style: dict[str, Any] = {"frameon": False, "fontsize": 8, "title_fontsize": 9, "handletextpad": 0.4}
+    owner, place = (ax.figure, {"loc": "outside right upper"}) if on_figure else (ax, place)
+    owner.legend(handles=handles, title=title, ncols=max(-(-len(handles) // LEGEND_ROWS), 1), **style, **place)
 
 
 def heatmap_panel(ax: Axes | None, table: pd.DataFrame, cell: tuple[float, float]) -> Axes:

@@ -14,7 +14,7 @@ from .._model.families import FAMILIES
 from .._model.labels import unknown
 from .._scverse.stored import Stored, take_cells
 from .._stats import residual_profiles as profiles
-from ._figure import GREY, INK, check_positive, colors, label, note
+from ._figure import GREY, INK, check_positive, colors, label, note, side_legend
 
 EXACT_ENTRIES, OTHER_ENTRIES = 2**20, 2**19
 FEWEST_CELLS, MOST_CELLS = 100, 20_000
@@ -51,7 +51,7 @@ class ResidualSample:
         self.cells = profiles.choose_cells(observed, _count_cells(stored, max_cells), groups, self.generator)
         if not len(self.cells):
             raise ValueError("No cell has values to plot. Choose another modality or column.")
-        self.is_pooled, self.is_balanced = features is None, groups is not None
+        self.is_pooled, self.is_balanced = features is None, groups is not None and groups.max() > 0
         self.is_discrete = all(FAMILIES[model.likelihoods_[name]].discrete for name, _, _ in picked)
         self.n_available = int(observed.any(axis=1).sum())
 
@@ -69,15 +69,14 @@ class ResidualSample:
             raise ValueError("These features have no values in the chosen cells. Raise `max_cells`, or name others.")
 
     def annotate(self, ax: Axes, extra: Iterable[Any] = ()) -> None:
-        """Say which cells these are, and add a legend below the panel."""
-        n_cells, how = len(self.cells), "evenly from the groups" if self.is_balanced else "at random"
+        """Say which cells these are, and add a legend."""
+        n_cells, how = len(self.cells), "evenly by group" if self.is_balanced else "at random"
         whole = n_cells == self.n_available
-        note(ax, f"all {n_cells:,} cells" if whole else f"{n_cells:,} of {self.n_available:,} cells, drawn {how}")
+        note(ax, f"all {n_cells:,} cells" if whole else f"{n_cells:,} of {self.n_available:,} cells, {how}")
         named = self.series if len(self.series) > 1 or not self.is_pooled else []
         handles = [*(Line2D([], [], color=own.color, lw=2, label=label(own.name)) for own in named), *extra]
         if handles:
-            style: dict[str, Any] = {"fontsize": 8, "handlelength": 1.6, "columnspacing": 1, "borderaxespad": 0}
-            ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, **style)
+            side_legend(ax, handles)
 
     def label_fitted(self, ax: Axes) -> None:
         ax.set_xlabel("Fitted value, standardised within feature" if self.is_pooled else "Fitted value")
