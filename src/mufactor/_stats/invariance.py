@@ -62,10 +62,12 @@ def invariance(
     yardstick = np.where(problem.discrete, 1, np.sqrt(fit.variance_parts.sum(axis=1))[positions])
     features = _Features(problem.modality_of_feature, problem.scale, yardstick)
     none = np.empty((len(units.group), 0))
+    # Size factors from totals move with the scores, which shifts all features of their modality alike.
+    depth = (problem.modality_of_feature[:, None] == np.flatnonzero(np.ptp(problem.log_size, axis=0))).astype(float)
     along = {
-        "loadings": (parameters.loadings[:, : structure.n_factors], 0.0, none),
+        "loadings": (np.hstack([parameters.loadings[:, : structure.n_factors], depth]), 0.0, none),
         "intercepts": (
-            np.delete(parameters.loadings, structure.links, axis=1),
+            np.hstack([np.delete(parameters.loadings, structure.links, axis=1), depth]),
             parameters.donor_variance + parameters.sample_variance,
             _unit_covariates(fit, posterior, units),
         ),
