@@ -14,9 +14,10 @@ import numpy as np
 
 from .blocks import Block
 from .hierarchy import constant_within
+from .parameters import Parameters
 from .posterior import Posterior
 from .prediction import Prediction
-from .problem import Modality
+from .problem import Modality, Problem
 from .structure import Structure
 
 
@@ -37,10 +38,9 @@ def unshrunk_projections(
     loadings = np.delete(parameters.loadings, structure.links, axis=1)
     # These weights are best for the mean of a typical sample, and are the same for all cells.
     weight = posterior.weight.sum(axis=0) / np.maximum((posterior.weight > 0).sum(axis=0), 1)
-    weight = weight / (1 + weight * (parameters.donor_variance + parameters.sample_variance))
+    weight = weight_of_mean(weight, parameters)
     weighted = loadings * (weight if included is None else weight * included)[:, None]
-    removed = ~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)
-    removed |= np.arange(len(removed)) == 0
+    removed = _subtracted_columns(problem, parameters)
 
     if problem.is_exact:
         pieces = problem.blocks.total(partial(_of_data, problem.modalities, weighted), np.arange(problem.n_cells))
@@ -57,6 +57,24 @@ def unshrunk_projections(
         values[:, place] += (own_values[:, index] - problem.design @ fixed) * cells[:, None]
         information[place] += loadings[own].T @ weighted[own]
     return Projections(values, information)
+
+
+def weight_of_mean(summed_weight: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """Find the precision of a sample's mean on each feature, which its offsets limit however many cells it has."""
+    return summed_weight / (1 + summed_weight * (parameters.donor_variance + parameters.sample_variance))
+
+
+def _subtracted_columns(problem: Problem, parameters: Parameters) -> np.ndarray:
+    """Pick the intercept, and the covariates that vary within a sample among the cells that they act on."""
+    hierarchy, removed = problem.hierarchy, np.ones(problem.design.shape[1], dtype=bool)
+    acts = np.array([parameters.coefficients[modality.features].any(axis=0) for modality in problem.modalities])
+    for column in range(1, len(removed)):
+        cells = problem.observed[:, acts[:, column]].any(axis=1)
+        values = problem.design[cells, column, None]
+        removed[column] = (
+            cells.any() and not constant_within(hierarchy.sample_of_cell[cells], values, hierarchy.n_samples).all()
+        )
+    return removed
 
 
 def _of_data(modalities: list[Modality], weighted: np.ndarray, block: Block, cells: np.ndarray) -> list[np.ndarray]:

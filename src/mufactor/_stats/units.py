@@ -39,13 +39,13 @@ class Units:
         for name, values in table.items():
             if pd.api.types.is_float_dtype(values) and of_donors.split(values).most_per_donor > MOST_NUMBERS:
                 raise ValueError(
-                    f"{name!r} varies from cell to cell, and the test compares donors or their samples. Average it over "
-                    "each sample, cut it into a few bins, or remove it with `covariates=` in `mf.tl.factor`."
+                    f"{name!r} varies from cell to cell, and the test compares donors or their samples. Average it "
+                    "over each sample, cut it into a few bins, or remove it with `covariates=` in `mf.tl.factor`."
                 )
             units = units.split(values)
         if units.most_per_donor > MOST_UNITS:
             raise ValueError(
-                f"{listing(table)} split a donor into {units.most_per_donor} sets of cells, and the most is {MOST_UNITS}. "
+                f"{listing(table)} split a donor into {units.most_per_donor} sets of cells, more than {MOST_UNITS}. "
                 "Use fewer levels, or `groupby=` for one of the columns."
             )
         return units
