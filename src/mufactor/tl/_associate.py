@@ -12,7 +12,7 @@ from .._model.labels import listing, unknown
 from .._model.projections import unshrunk_projections
 from .._scverse import writing
 from .._scverse.container import Data
-from .._scverse.replicates import Replicates, read_donors
+from .._scverse.fitted_units import FittedUnits, read_donors
 from .._scverse.stored import Stored
 from .._stats.associations import FactorTests
 from .._stats.comparisons import Method
@@ -112,25 +112,25 @@ def associate(
     writing.check_writable(data)
     donors, _ = read_donors(stored, donor_key, independent)
     cells = _read_columns(stored, formula, groupby, donor_key)
-    replicates, adjust = Replicates.read(stored, donors, cells, groupby).with_covariates()
-    units, fit = replicates.units, stored.model.fit_
+    found, adjust = FittedUnits.read(stored, donors, cells, groupby).with_covariates()
+    units, fit = found.units, stored.model.fit_
     choices: dict[str, Any] = {"reference": reference, "contrast": contrast, "terms": terms}
     design = UnitDesign.build(formula, cells.iloc[units.first_cell], units.donor, adjust=adjust, **choices)
-    design = _without_fitted_terms(design, dict(replicates.columns_in_fit()), contrast is None and terms is None)
+    design = _without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
     included = _included(stored, exclude, gene_symbols)
 
-    scores = replicates.scores(stored.projections)
+    scores = found.scores(stored.projections)
     usable = scores.counts.max(axis=1) >= max(min_cells, 1)
-    groups = replicates.groups if groupby is not None else None
-    spread = spread_within(stored.scores, replicates.own_variance(), units, replicates.groups.codes.astype(np.intp) + 1)
+    groups = found.groups if groupby is not None else None
+    spread = spread_within(stored.scores, found.own_variance(), units, found.groups.codes.astype(np.intp) + 1)
     tests = FactorTests.plan(fit, design, usable, groups, spread[1:], how)
-    offsets = replicates.offsets() if groupby is None else None
+    offsets = found.offsets() if groupby is None else None
     table, overall = tests.run(scores.values(), offsets)
     if included is not None:
         posterior, schema = stored.posterior(), fit.layout.schema
         kept = included[schema.positions(posterior.problem)]
         projections = unshrunk_projections(posterior, fit.layout.structure, schema.names, kept)
-        without = tests.run(replicates.scores(projections, included).values(), offsets, included)
+        without = tests.run(found.scores(projections, included).values(), offsets, included)
         table, overall = map(_beside, without, (table, overall))
 
     mixes_types = groupby is None and units.sizes.max() > 1

@@ -1,0 +1,164 @@
+"""Read a test's units from an object with a fit: its donors, its groups, and the fit's covariates."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from .._model.design import LATENT, Term
+from .._model.formula import columns_of
+from .._model.hierarchy import constant_within, mean_by, sum_by
+from .._model.labels import as_categorical
+from .._model.projections import Projections
+from .._model.schema import Metadata
+from .._stats.unit_scores import Evidence, UnitScores
+from .._stats.units import Units
+from .replicates import replicates
+from .stored import Stored
+
+logger = logging.getLogger("mufactor")
+
+
+def read_donors(stored: Stored, donor_key: str | None, independent: bool) -> tuple[np.ndarray, pd.Index]:
+    """Find each cell's replicate, as codes and their labels. Cells never become replicates by default."""
+    named = stored.arguments["donor_key"] if donor_key is None else donor_key
+    if named is None and not independent:
+        raise ValueError(
+            "This fit has no donors, and cells of one donor aren't independent replicates. Name the column of donors "
+            "with `donor_key=`. If every row, or every sample, is from a donor of its own, pass `independent=True`."
+        )
+    if (donors := replicates(stored, donor_key, independent=False)) is None:
+        return np.arange(len(stored.cells)), stored.cells
+    if n_missing := int(donors.isna().sum()):
+        raise ValueError(f"{n_missing} cells have lost their donor or sample. Label them, or leave them out.")
+    if independent and named is not None and len(donors.categories) < len(donors):
+        raise ValueError(f"The rows aren't independent, since {named!r} groups them. Leave out `independent=True`.")
+    return donors.codes.astype(np.intp), donors.categories
+
+
+@dataclass(frozen=True)
+class FittedUnits:
+    """The units of a fit's cells, each within one group."""
+
+    stored: Stored
+    units: Units
+    groups: pd.Categorical
+    """Each unit's group, which is missing for cells without one."""
+
+    @classmethod
+    def read(cls, stored: Stored, donors: np.ndarray, table: pd.DataFrame, groupby: str | None = None) -> FittedUnits:
+        """Split the donors by the columns of a `tidy_table`, and by `groupby`."""
+        units = Units.of(donors, table)
+        if groupby is None:
+            return cls(stored, units, pd.Categorical.from_codes(np.zeros(len(units), int), [""]))
+        groups = as_categorical(stored.container.column(groupby), keep_order=True)
+        if n_missing := int(groups.isna().sum()):
+            logger.info("%d cells have no %r, and are left out.", n_missing, groupby)
+        units = units.split(groups.codes)
+        return cls(stored, units, groups[units.first_cell])
+
+    def scores(self, projections: Projections, included: np.ndarray | None = None) -> UnitScores:
+        """Find the units' scores. `included` says which of the fitted features the projections are made of."""
+        peers = pd.factorize(self.units.donor * (len(self.groups.categories) + 1) + self.groups.codes)[0]
+        evidence = Evidence.of(self.stored.model.fit_, included)
+        return UnitScores(projections, self._observed, self.units, peers, evidence)
+
+    def with_covariates(self) -> tuple[FittedUnits, pd.DataFrame]:
+        """Find the columns that the fit's covariates add to the design, after splitting the units as those need.
+
+        A covariate of samples is still in the scores. One that is constant within units was subtracted, but with
+        cells as the replicates. Either way its effect has to be estimated from the units.
+        """
+        if not (terms := [term for term in self._terms if term.target != LATENT]):
+            return self, pd.DataFrame(index=pd.RangeIndex(len(self.units)))
+        units, samples = self.units, self._samples
+        encoded = [self._encode(term) for term in terms]
+        for cells, values in encoded:
+            of_samples = constant_within(samples.of_cell[cells], values, len(samples)) if len(cells) else False
+            if np.any(of_samples) and not constant_within(units.of_cell[cells], values, len(units))[of_samples].all():
+                units = units.split(samples.of_cell)
+        columns = [_constant_part(units.of_cell[cells], values, len(units)) for cells, values in encoded]
+        names = [f"{term.encoder.formula} in the fit" for term in terms]
+        adjust = pd.DataFrame(np.hstack(columns), columns=np.repeat(names, [own.shape[1] for own in columns]))
+        return FittedUnits(self.stored, units, self.groups[self.units.of_cell[units.first_cell]]), adjust
+
+    def columns_in_fit(self) -> Iterator[tuple[str, str]]:
+        """Yield each column that the fit saw, and the argument that named it."""
+        for term in self._terms:
+            argument = "latent_covariates" if term.target == LATENT else "covariates"
+            yield from ((name, argument) for name in columns_of(term.encoder.formula))
+
+    def offsets(self) -> np.ndarray | None:
+        """Average the fitted offsets over each unit, if the units are made of whole fitted samples."""
+        fit, samples = self.stored.model.fit_, self._samples
+        if not (fit.effects.has_donors or fit.effects.has_samples):
+            return None
+        labels = (None if own is None else own[samples.first_cell] for own in self._labels)
+        hierarchy, unit = fit.hierarchy_of(len(samples), Metadata(*labels)), self.units.of_cell[samples.first_cell]
+        fitted = fit.effects._match(hierarchy)[1][hierarchy.sample_of_cell]
+        is_whole = (fitted >= 0).all() and np.array_equal(fit.effects.sample_sizes[fitted], samples.sizes)
+        if not (is_whole and np.array_equal(unit[samples.of_cell], self.units.of_cell)):
+            return None
+        totals = sum_by(unit, fit.effects.offsets[fitted] * samples.sizes[:, None], len(self.units))
+        return totals / self.units.sizes[:, None]
+
+    def own_variance(self) -> np.ndarray:
+        """Find each unit's mean posterior variance, less what the cells of a sample typically share."""
+        variances, effects = self.stored.variances, self.stored.model.fit_.effects
+        shared = np.einsum("gkk->gk", effects.group_covariance)[:, : variances.shape[1]]
+        shared = mean_by(effects.sample_of_group, shared, len(effects.sample_sizes))
+        typical = effects.sample_sizes @ shared / effects.sample_sizes.sum()
+        return np.maximum(mean_by(self.units.of_cell, variances, len(self.units)) - typical, 0)
+
+    @property
+    def _terms(self) -> list[Term]:
+        return self.stored.model.fit_.layout.schema.design.terms
+
+    @cached_property
+    def _observed(self) -> np.ndarray:
+        return self.stored.observed
+
+    @cached_property
+    def _labels(self) -> list[pd.Categorical | None]:
+        effects = self.stored.model.fit_.effects
+        levels = {"donor": effects.has_donors, "sample": effects.has_samples}
+        return [self.stored.labels(level) if is_modelled else None for level, is_modelled in levels.items()]
+
+    @cached_property
+    def _samples(self) -> Units:
+        """The samples as the fit has them."""
+        whole = np.zeros(len(self.units.of_cell), dtype=np.intp)
+        samples = Units(whole, whole[:1], whole[:1])
+        for labels in self._labels:
+            samples = samples if labels is None else samples.split(labels.codes)
+        return samples
+
+    def _encode(self, term: Term) -> tuple[np.ndarray, np.ndarray]:
+        """Encode a covariate formula for one cell of each kind, among the cells that it acts on."""
+        schema, container = self.stored.model.fit_.layout.schema, self.stored.container
+        modality = None if term.target is None else self.stored.arguments["modalities"].get(schema.names[term.target])
+        acts = np.ones(len(self._observed), dtype=bool) if term.target is None else self._observed[:, term.target]
+        names = columns_of(term.encoder.formula)
+        if not (names and acts.any()):
+            return np.arange(0), np.zeros((0, 0))
+        table = pd.DataFrame({name: container.column(name, prefer=modality).array for name in names})
+        kinds = self.units
+        for labels in (self._samples.of_cell, acts, *(table[name] for name in names)):
+            kinds = kinds.split(labels)
+        cells = kinds.first_cell[acts[kinds.first_cell]]
+        values = term.encoder.encode(table.iloc[cells]).to_numpy()
+        return cells, (values - schema.design.center[term.columns]) / schema.design.scale[term.columns]
+
+
+def _constant_part(unit: np.ndarray, values: np.ndarray, n_units: int) -> np.ndarray:
+    """Find the units' values of every combination of columns that is constant within units."""
+    means = mean_by(unit, values, n_units)
+    deviations = values - means[unit]
+    spread, combinations = np.linalg.eigh(deviations.T @ deviations)
+    constant = means @ combinations[:, spread < 1e-12 * len(values)]
+    return np.where(np.abs(constant) < 1e-9, 0, constant)
