@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +78,19 @@ class ResidualSample:
     of_features: FeatureSums
     of_cells: CellSums
 
+    @cached_property
+    def ones(self) -> np.ndarray:
+        """`seen`, as numbers."""
+        return self.seen.astype(np.float32)
+
+    def squares(self, cells: np.ndarray) -> np.ndarray:
+        """Sum each feature's squared residuals over the cells that are marked."""
+        return self._squares if cells.all() else _sum_squares(self.residuals[cells])
+
+    @cached_property
+    def _squares(self) -> np.ndarray:
+        return _sum_squares(self.residuals)
+
     @classmethod
     def of(
         cls, posterior: Posterior, structure: Structure, rng: np.random.Generator, n_fitted: int | None = None
@@ -93,13 +106,17 @@ class ResidualSample:
         of_cells, seen, residuals, absorbed = (problem.blocks.per_cell(own, problem.n_cells) for own in pieces)
         response, gaussian = of_features.response[:, features]
         absorbed *= np.clip(response / np.maximum(gaussian, 1e-12), 0, 1.5).astype(np.float32)
-        norms = np.sqrt(sum(np.einsum("np,np->p", part, part) for part in (residuals, absorbed)))
+        norms = np.sqrt(_sum_squares(residuals) + _sum_squares(absorbed))
         for part in (residuals, absorbed):
             part *= (np.sqrt(seen.sum(axis=0)) / np.maximum(norms, 1e-12)).astype(np.float32)
         n_varying = (~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)).sum()
         spent = (hierarchy.n_samples + n_varying + structure.n_factors) / (n_fitted or problem.n_cells)
         cells = CellSums(*of_cells.transpose(1, 0, 2))
         return cls(features, seen, residuals, absorbed, max(1 - float(spent), 0.05), of_features, cells)
+
+
+def _sum_squares(values: np.ndarray) -> np.ndarray:
+    return np.einsum("np,np->p", values, values)
 
 
 def _own_errors(posterior: Posterior, n_varying: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,57 @@
+"""What every check looks at."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..._model.fit import Fit
+from ..._model.inputs import SINGLE
+from ..._model.labels import listing
+from ..._model.posterior import Posterior
+from ..._model.problem import Modality, Problem
+from ..residual_sample import ResidualSample
+
+
+@dataclass
+class Checked:
+    """A fit, and the posterior and residuals of the cells that are checked. Features are in the problem's order."""
+
+    fit: Fit
+    posterior: Posterior
+    sample: ResidualSample
+    labels: np.ndarray
+    n_fitted: int
+    """How many cells the parameters were estimated from."""
+
+    @property
+    def problem(self) -> Problem:
+        return self.posterior.problem
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.posterior.scores[:, : self.fit.layout.structure.n_factors]
+
+    @property
+    def factor_names(self) -> list[str]:
+        return self.fit.layout.factor_names
+
+    @cached_property
+    def modalities(self) -> dict[int, Modality]:
+        """Those that any cell has, by their place in the problem."""
+        return {i: own for i, own in enumerate(self.problem.modalities) if self.problem.observed[:, i].any()}
+
+    def names(self, features: np.ndarray, limit: int = 3) -> str:
+        return listing(self.labels[features[:limit]], limit)
+
+
+def within(modality: Modality) -> str:
+    """Word which modality is meant, where there can be several."""
+    return "" if modality.name == SINGLE else f" in {modality.name!r}"
+
+
+def setting(argument: str, modality: Modality, value: str) -> str:
+    """Word an argument of `tl.factor` for one modality."""
+    return f"`{argument}={value if modality.name == SINGLE else {modality.name: value}!r}`"

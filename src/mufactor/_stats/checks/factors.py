@@ -1,0 +1,162 @@
+"""`identification` and `score_certainty`: how well the data determine the factors and the scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from ..._model import packed
+from ..._model.labels import listing
+from ..residual_structure import FALSE_ALARMS, noise_edge
+from .checked import Checked
+from .finding import Finding
+
+MOST_ERROR = 0.3
+FEWER = "Lower `n_factors`, or compare with `mf.tl.select_n_factors`."
+
+
+def error_covariance(checked: Checked) -> np.ndarray:
+    """Average the scores' posterior covariance, given their samples' effects, over the cells that have any data."""
+    posterior, n_factors, cells = checked.posterior, checked.scores.shape[1], checked.problem.observed.any(axis=1)
+    rows = np.flatnonzero(cells) if posterior.own_index is None else posterior.own_index[cells]
+    mean = np.bincount(rows, minlength=len(posterior.own_covariance)) @ posterior.own_covariance / len(rows)
+    return packed.unpack(mean[:, None])[0, :n_factors, :n_factors]
+
+
+def score_certainty(checked: Checked) -> Finding:
+    """Find the share of each factor's variance within samples that its scores miss."""
+    structure, n_cells = checked.fit.layout.structure, checked.n_fitted * checked.sample.free_share
+    aspect = structure.loading_mask[:, : structure.n_factors].sum(axis=0) / n_cells
+    # Loadings that were fitted to noise make scores look surer than they are. The spiked covariance model undoes that.
+    excess = np.maximum(1 / np.diag(error_covariance(checked)) - 1 - aspect, 2 * np.sqrt(aspect))
+    signal = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
+    error = 1 - np.maximum(signal**2 - aspect, 0) / (signal**2 + signal)
+    limit = MOST_ERROR * (1 - special.ndtri(FALSE_ALARMS) * np.sqrt(2 / n_cells))
+    weak = np.argsort(-error)[: max((error > limit).sum(), 1)]
+    return Finding(
+        "score_certainty",
+        "reliability",
+        "the share of a factor's variance that its scores miss",
+        error.max(),
+        limit,
+        observation=f"Scores of {_names(checked, weak)} are uncertain, with a reliability down to {1 - error.max():.2f}.",
+        remedy="Fit more features (`mask_var`) or lower `n_factors`. Otherwise carry the uncertainty along with "
+        "`mf.get.score_draws`. Tests in `mf.tl.associate` average many cells, and stay valid.",
+        factors=tuple(weak),
+    )
+
+
+def identification(checked: Checked, features: pd.DataFrame) -> Iterator[Finding]:
+    """Yield the parts that need no further fit."""
+    structure, fit = checked.fit.layout.structure, checked.fit
+    if not checked.problem.discrete.all():
+        yield _psi(checked, features["leverage"].to_numpy())
+    yield _indicators(checked)
+    if structure.n_factors > 1:
+        yield _collinearity(checked)
+    if structure.n_free:
+        yield _flatness(checked)
+    yield Finding(
+        "identification",
+        "convergence",
+        "whether the fit stopped before it converged",
+        float(not fit.converged),
+        0.5,
+        observation="The fit did not converge.",
+        remedy="Raise `max_iter`, or lower `n_factors`.",
+    )
+
+
+def _names(checked: Checked, factors: np.ndarray) -> str:
+    return listing(np.array(checked.factor_names)[factors], 4)
+
+
+def _psi(checked: Checked, leverage: np.ndarray) -> Finding:
+    """A small ψ is a fault only where the feature decides its own fitted value, so that no other can check it."""
+    parameters, n_factors = checked.posterior.parameters, checked.scores.shape[1]
+    loadings, links = parameters.loadings[:, :n_factors], parameters.loadings[:, checked.fit.layout.structure.links]
+    common = (loadings @ parameters.cell_covariance[:n_factors, :n_factors] * loadings).sum(axis=1)
+    share = common / (common + parameters.dispersion + (links**2).sum(axis=1))
+    share = np.where(~checked.problem.discrete & (leverage > 0.5), share, 0)
+    faulty = np.argsort(-share)[: max((share > 0.98).sum(), 1)]
+    return Finding(
+        "identification",
+        "psi",
+        "the factors' share of a feature that decides its own fit",
+        share.max(),
+        0.98,
+        observation=f"ψ is near zero for {checked.names(faulty)}, so a factor merely copies it.",
+        remedy="Lower `n_factors`, or leave it out with `mask_var`. Join near-duplicates with `residual_links`.",
+        features=faulty,
+    )
+
+
+def _indicators(checked: Checked) -> Finding:
+    """Compare each factor's two largest standardised loadings with all that isn't noise."""
+    fit, n_cells = checked.fit, checked.n_fitted * checked.sample.free_share
+    n_factors, mask = checked.scores.shape[1], fit.layout.structure.loading_mask
+    information = fit.parameters.loadings[:, :n_factors] ** 2 * fit.mean_weight[:, None]
+    total = 1 + information.sum(axis=1, keepdims=True)
+    squares, chance = information / total, mask[:, :n_factors] / (total * n_cells)
+    significant = squares > special.ndtri(FALSE_ALARMS / len(squares)) ** 2 * chance
+    diffuse = (squares - chance).sum(axis=0) - 3 * np.sqrt(2 * (chance**2).sum(axis=0))
+    best = np.argsort(-squares, axis=0)[:2]
+    top = np.take_along_axis(squares, best, axis=0).sum(axis=0)
+    share = top / np.maximum.reduce([top, (squares * significant).sum(axis=0), diffuse, np.full_like(top, 1e-12)])
+    weak = np.argsort(-share, kind="stable")[: max((share > 0.85).sum(), 1)]
+    places = np.flatnonzero(np.isin(fit.layout.schema.positions(checked.problem), best[:, weak[0]]))
+    return Finding(
+        "identification",
+        "indicators",
+        "the share of a factor's squared loadings in two features",
+        share.max(),
+        0.85,
+        observation=f"Fewer than three features measure {_names(checked, weak)}: the first rests on {checked.names(places)}.",
+        remedy="Lower `n_factors`, and join such a pair with `residual_links`. A program needs more features.",
+        factors=tuple(weak),
+    )
+
+
+def _collinearity(checked: Checked) -> Finding:
+    n_factors = checked.scores.shape[1]
+    correlation = np.abs(np.triu(checked.fit.parameters.cell_covariance[:n_factors, :n_factors], 1))
+    pair = np.unravel_index(correlation.argmax(), correlation.shape)
+    return Finding(
+        "identification",
+        "collinearity",
+        "the largest correlation of two factors",
+        correlation.max(),
+        0.9,
+        observation=f"The factors {_names(checked, np.array(pair))} correlate at {correlation.max():.2f}.",
+        remedy="Merge such `programs`, or lower `n_factors`.",
+        factors=tuple(map(int, pair)),
+    )
+
+
+def _flatness(checked: Checked) -> Finding:
+    """Where a factor is no stronger than noise, many directions fit equally well."""
+    free = checked.fit.layout.structure.free
+    values, vectors = np.linalg.eigh(free_error(checked))
+    edge, scale = noise_edge(checked.n_fitted * checked.sample.free_share, checked.problem.n_features)
+    ratio = (edge + 3 * scale) * values
+    finding = Finding("identification", "flat_likelihood", "the strength of noise over that of the weakest factor")
+    weak = free.start + np.unique(np.abs(vectors[:, -max((ratio > 1).sum(), 1) :]).argmax(axis=0))
+    return replace(
+        finding,
+        value=ratio.max(),
+        size=1.0,
+        observation=f"The likelihood is flat along {_names(checked, weak)}: noise alone gives factors as strong.",
+        remedy=FEWER,
+        factors=tuple(weak),
+    )
+
+
+def free_error(checked: Checked) -> np.ndarray:
+    """Find the free factors' error covariance relative to their variance. Its eigenvalues are `1 / (1 + strength)`."""
+    free = checked.fit.layout.structure.free
+    whitening = np.linalg.inv(packed.root(checked.fit.parameters.cell_covariance[free, free]))
+    return whitening @ error_covariance(checked)[free, free] @ whitening

@@ -1,0 +1,108 @@
+"""The parts of `identification` that fit again: from another start, and with heavier priors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+
+from ..._model.estimator import FactorModel
+from ..._model.inputs import Aligned
+from ..._model.labels import listing
+from ..._model.schema import Metadata
+from ..residual_structure import noise_edge
+from .checked import Checked
+from .factors import FEWER, error_covariance
+from .finding import Finding
+
+LARGE_CHANGE, PRIOR_WEIGHT = 0.1, 4
+STARTS = Finding("identification", "starts", "the share of a factor that an equally good fit lacks", size=LARGE_CHANGE)
+PRIORS = Finding("identification", "priors", "the share of a factor that heavier priors change", size=LARGE_CHANGE)
+
+
+def skipped(reason: str) -> list[Finding]:
+    return [replace(finding, observation=f"other starts and priors, since {reason}") for finding in (STARTS, PRIORS)]
+
+
+def refit_findings(
+    checked: Checked,
+    model: FactorModel,
+    inputs: Mapping[str, Aligned],
+    metadata: Metadata,
+    start: np.ndarray,
+    rng: np.random.Generator,
+) -> list[Finding]:
+    """Fit to some of the fitted cells, whose scores are `start`, and compare the fits' scores."""
+    heavier, is_whole = PRIOR_WEIGHT * float(model.moderate) or 1, len(start) == checked.n_fitted
+    reference, scores = model, start
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            if not is_whole:
+                reference, posterior = model._refit(inputs, metadata, start, progress=False)
+                scores = posterior.scores[:, : start.shape[1]]
+            other, of_other = _restarted(reference, rng)._refit(inputs, metadata, progress=False)
+            of_heavier = reference._refit(inputs, metadata, scores, moderate=heavier, progress=False)[1]
+    except (ValueError, FloatingPointError) as error:
+        return skipped(f"these cells can't be fitted again. {error}")
+    # In fewer cells a weak factor drowns in noise, which says nothing about the whole fit.
+    noise = noise_edge(len(start), checked.problem.n_features)[0]
+    judged = is_whole | (1 / np.diag(error_covariance(checked)) > 2 * noise)
+    # A start that ends in a clearly worse optimum is no rival.
+    is_rival = other.log_likelihood_ > reference.log_likelihood_ - max(
+        3, 1e-5 * len(start) * checked.problem.n_features
+    )
+    changes = [judged * _unexplained(scores, own.scores[:, : start.shape[1]]) for own in (of_other, of_heavier)]
+    return [
+        _finding(
+            checked, STARTS, is_rival * changes[0], judged, "Another start fits as well or better without {}.", FEWER
+        ),
+        _finding(
+            checked,
+            PRIORS,
+            changes[1],
+            judged,
+            f"With `moderate={heavier:g}` the scores of {{}} change, so the priors decide them.",
+            FEWER,
+        ),
+    ]
+
+
+def _restarted(model: FactorModel, rng: np.random.Generator) -> FactorModel:
+    """Replace the weaker half of the free factors' principal axes with random ones."""
+    fit, free = model.fit_, model.fit_.layout.structure.free
+    parameters, loadings = fit.parameters, fit.parameters.loadings.copy()
+    weighted = loadings[:, free] * np.sqrt(fit.mean_weight)[:, None]
+    axes = np.linalg.eigh(weighted.T @ weighted)[1][:, : (weighted.shape[1] + 1) // 2]
+    old = loadings[:, free] @ axes
+    new = rng.standard_normal(old.shape) / np.sqrt(len(old) * np.maximum(fit.mean_weight, 1))[:, None]
+    loadings[:, free] += (new - old) @ axes.T
+    dispersion = parameters.dispersion + (old**2).sum(axis=1) * (parameters.dispersion != 1)
+    restart = replace(parameters, loadings=loadings, dispersion=dispersion)
+    return clone(model)._adopt(replace(fit, parameters=restart))
+
+
+def _unexplained(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Find the share of each column's variance that no combination of the other fit's scores gives."""
+    scores, others = scores - scores.mean(axis=0), others - others.mean(axis=0)
+    left = scores - others @ np.linalg.lstsq(others, scores)[0]
+    return (left**2).sum(axis=0) / np.maximum((scores**2).sum(axis=0), 1e-300)
+
+
+def _finding(
+    checked: Checked, finding: Finding, changes: np.ndarray, judged: np.ndarray, observation: str, remedy: str
+) -> Finding:
+    names, moved = np.array(checked.factor_names), np.flatnonzero(changes >= min(changes.max(), LARGE_CHANGE))
+    unjudged = f"The refits had too few cells to judge {listing(names[~judged], 4)}: raise `max_cells`."
+    return replace(
+        finding,
+        value=changes.max(),
+        observation=observation.format(listing(names[moved], 4)),
+        remedy=remedy,
+        blind_spot="" if judged.all() else unjudged,
+        factors=tuple(moved),
+    )

@@ -1,0 +1,191 @@
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from .._model.labels import listing
+from .._scverse import annotations, writing
+from .._scverse.cell_sample import CellSample
+from .._scverse.container import Data
+from .._scverse.stored import Stored
+from .._stats.checks import columns, correlation, factors, groups, refits, shape
+from .._stats.checks.checked import Checked
+from .._stats.checks.finding import Finding, by_check, by_part
+from .._stats.residual_sample import ResidualSample
+from .._stats.residual_structure import ResidualStructure
+
+logger = logging.getLogger("mufactor")
+
+MOST_GROUPS = 8
+
+
+def diagnose(
+    data: Data,
+    *,
+    groupby: str | Iterable[str] | None = None,
+    obs_keys: str | Iterable[str] | None = None,
+    depth_key: str | Iterable[str] | None = None,
+    refit: bool = True,
+    max_cells: int | None = None,
+    gene_symbols: str | None = None,
+    rng: int | np.random.Generator | None = 0,
+    key: str = "factor",
+) -> pd.DataFrame:
+    """Check the model against the data, and say how to mend each fault.
+
+    A check is flagged when a discrepancy is both large enough to matter and beyond chance.
+    :doc:`/diagnostics` describes the nine checks.
+
+    Parameters
+    ----------
+    data
+        An object with a fit, and the data that it was fitted to.
+    groupby
+        `obs` columns of groups for `invariance`. By default two are chosen: those that `tl.associate` tested,
+        and then those of up to 8 levels in which loadings seem to differ most.
+    obs_keys
+        Technical `obs` columns for `unit_dependence`. By default every column that the model lacks.
+    depth_key
+        `obs` columns of sequencing depth. By default those with a usual name, such as `total_counts`.
+    refit
+        Whether to fit again from another start and with heavier priors, for `identification`.
+    max_cells
+        How many cells to check, drawn equally from each donor or sample. By default 1,000 to 20,000, fewer with more
+        features. The number is logged and stored.
+    gene_symbols
+        A `var` column of names to use for the features.
+    rng
+        Seed of the choice of cells, the randomised residuals and the other start.
+    key
+        The fit to use.
+
+    Returns
+    -------
+    A table with a row for each check:
+
+    - `value`, `threshold`: the worst discrepancy and its limit. `value` is NaN where the check couldn't run;
+    - `flagged`: whether `value` is above `threshold`;
+    - `statistic`: what `value` measures;
+    - `low_power`: whether a clean check could have missed a fault that matters;
+    - `contrast_shift`: how far a flagged fault moves any contrast that `tl.associate` tested, in standard errors;
+    - `advice`: what was found, and its remedy.
+
+    It is stored as `uns[key]["diagnostics"]`, beside `"diagnostic_parts"`, `"feature_diagnostics"`,
+    `"donor_diagnostics"`, `"residual_correlation"` and `"diagnostics_params"`.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> mf.tl.factor(mdata, 2, donor_key="donor")
+    >>> bool(mf.tl.diagnose(mdata).loc["dimension", "flagged"])
+    True
+    """
+    writing.check_writable(data)
+    stored, generator = Stored(data, key), np.random.default_rng(rng)
+    named = [_named(stored, keys) for keys in (groupby, obs_keys, depth_key)]
+    stored.feature_labels(gene_symbols)
+    sample = CellSample(stored, max_cells, generator)
+    checked = _checked(sample, gene_symbols, generator)
+    features, structure = shape.feature_table(checked), ResidualStructure(checked.sample)
+    pairs = structure.pairs()
+    findings = [
+        correlation.dimension(checked, structure, generator),
+        correlation.local_dependence(checked, pairs),
+        *factors.identification(checked, features),
+        *_refit_findings(sample, checked, refit, generator),
+        *shape.shape_findings(checked, features),
+        factors.score_certainty(checked),
+        *_obs_findings(sample, checked, *named),
+    ]
+    table = by_check(findings)
+    results = {
+        "diagnostics": table,
+        "diagnostic_parts": by_part(findings),
+        "feature_diagnostics": _labelled(checked, features),
+        "donor_diagnostics": shape.donor_table(checked),
+        "residual_correlation": correlation.correlation_tables(checked, structure, pairs),
+        "diagnostics_params": {"n_cells": len(sample.cells), "n_compared_features": len(checked.sample.features)},
+    }
+    for name, value in results.items():
+        stored.save(name, value)
+    return table.copy()
+
+
+def _named(stored: Stored, keys: str | Iterable[str] | None) -> dict[str, pd.Series] | None:
+    return None if keys is None else {name: stored.container.column(name) for name in annotations.as_names(keys)}
+
+
+def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Generator) -> Checked:
+    stored, fit = sample.stored, sample.stored.model.fit_
+    n_cells = int(fit.effects.sample_sizes.sum())
+    residuals = ResidualSample.of(sample.posterior, fit.layout.structure, rng, n_cells)
+    if len(residuals.features) < (n_features := int(stored.model.used_features_.sum())):
+        logger.info(
+            "Comparing the residuals of %d of %d features with each other.", len(residuals.features), n_features
+        )
+    return Checked(fit, sample.posterior, residuals, sample.labels(gene_symbols), n_cells)
+
+
+def _refit_findings(sample: CellSample, checked: Checked, refit: bool, rng: np.random.Generator) -> list[Finding]:
+    if not refit or sample.stored.is_projection:
+        return refits.skipped("the model was fitted to other cells." if refit else "`refit=False`.")
+    return refits.refit_findings(checked, sample.stored.model, *sample.data(sample.cells), rng)
+
+
+def _obs_findings(
+    sample: CellSample,
+    checked: Checked,
+    groupings: dict[str, pd.Series] | None,
+    technical: dict[str, pd.Series] | None,
+    depths: dict[str, pd.Series] | None,
+) -> Iterator[Finding]:
+    """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
+    stored, cells = sample.stored, sample.cells
+    available, modelled, tested = annotations.all_columns(stored), annotations.modelled(stored), []
+    if depths is None:
+        depths = {
+            name: own
+            for name, own in available.items()
+            if annotations.DEPTH.search(name) and annotations.is_number(own)
+        }
+    if wrong := [name for name, own in depths.items() if not annotations.is_number(own)]:
+        raise ValueError(f"`depth_key` must name columns of numbers, and {listing(wrong)} isn't one.")
+    yield from columns.depth(checked, annotations.as_numbers(depths, cells))
+
+    variables = annotations.as_variables({name: own for name, own in available.items() if name not in depths}, cells)
+    if technical is None:
+        lacking = variables.drop(columns=[*modelled, *tested], errors="ignore")
+        yield from columns.unit_dependence(checked, lacking, set(filter(annotations.TECHNICAL.search, lacking)))
+    else:
+        yield from columns.unit_dependence(checked, _usable(technical, cells, "obs_keys"), technical)
+
+    donors = stored.labels("donor")
+    if groupings is None:
+        labels = variables.select_dtypes("category")
+        table = labels[[name for name in labels if name in tested or labels[name].nunique() <= MOST_GROUPS]]
+        table = table.drop(columns=stored.arguments["donor_key"] or [], errors="ignore")
+    else:
+        table = _usable(groupings, cells, "groupby")
+    wanted = [name for name in groupings or tested if name in table]
+    yield from groups.group_findings(checked, table, wanted, None if donors is None else donors.codes[cells])
+
+
+def _usable(named: dict[str, pd.Series], cells: np.ndarray, argument: str) -> pd.DataFrame:
+    table = annotations.as_variables(named, cells, labels=argument == "groupby")
+    if lost := [name for name in named if name not in table]:
+        raise ValueError(
+            f"{listing(lost)} in `{argument}` is constant, or has too many levels to compare. Merge its levels, or leave it out."
+        )
+    return table
+
+
+def _labelled(checked: Checked, features: pd.DataFrame) -> pd.DataFrame:
+    """Put the features in the model's order, with their names in columns, since names may repeat."""
+    problem = checked.problem
+    owner = np.array([modality.name for modality in problem.modalities], dtype=object)[problem.modality_of_feature]
+    table = pd.concat([pd.DataFrame({"modality": owner, "feature": checked.labels}), features], axis=1)
+    return table.iloc[np.argsort(checked.fit.layout.schema.positions(problem))].reset_index(drop=True)
