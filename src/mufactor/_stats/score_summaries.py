@@ -21,7 +21,7 @@ def variance_shares(scores: np.ndarray, column: pd.Categorical | np.ndarray) -> 
     if is_grouping:
         codes = np.asarray(pd.Categorical(column).codes[seen], dtype=np.intp)
         sizes = np.bincount(codes)
-        explained, n_terms = sizes @ mean_by(codes, centred, len(sizes)) ** 2, np.count_nonzero(sizes)
+        explained, n_terms = sizes @ mean_by(codes, centred, len(sizes)) ** 2, int(np.count_nonzero(sizes))
         signs = np.zeros(scores.shape[1])
     else:
         x = column[seen] - column[seen].mean()
@@ -43,7 +43,9 @@ def densities(groups: np.ndarray, values: np.ndarray, n_groups: int, n_points: i
     return curves
 
 
-def grid_means(points: np.ndarray, values: np.ndarray, n_steps: int) -> tuple[np.ndarray, tuple[float, ...]]:
+def grid_means(
+    points: np.ndarray, values: np.ndarray, n_steps: int
+) -> tuple[np.ndarray, tuple[float, float, float, float]]:
     """Average values over a grid on the plane: (columns of `values`, y, x) with NaN where empty, and its extent."""
     low, high = points.min(axis=0), points.max(axis=0)
     x, y = np.minimum((points - low) / np.maximum(high - low, 1e-300) * n_steps, n_steps - 1).astype(np.intp).T

@@ -39,7 +39,8 @@ def embedding(
     factors
         Names, or numbers such as `3` for `"Factor3"`. By default the first eight, or the first if `ax` is given.
     basis
-        An `obsm` key, with or without its `X_`. Write `"rna:umap"` for one that a modality holds.
+        An `obsm` key, with or without its `X_`. The object's own comes before its modalities', unless one is
+        named, as in `"rna:umap"`.
     {key}
     {ax}
     {show}
@@ -54,7 +55,7 @@ def embedding(
     stored = Stored(data, key)
     chosen = pick_factors(stored.factor_names, factors, 8 if ax is None else 1)
     cells, points = _read_points(stored, basis)
-    values, name = stored.scores[np.ix_(cells, chosen)], basis.rpartition(":")[2].removeprefix("X_")
+    values, name = stored.scores[:, chosen][cells], basis.rpartition(":")[2].removeprefix("X_")
     name = label(name.upper() if name in ("umap", "tsne", "pca") else name, 20)
     grids, extent = grid_means(points, values, GRID_STEPS)
     order = np.random.default_rng(0).permutation(len(points))
@@ -66,7 +67,9 @@ def embedding(
             drawn: Any = own.imshow(grid, extent=extent, origin="lower", aspect="auto", interpolation="none", **style)
         else:
             size = float(np.clip(10_000 / len(points), 1.5, 20))
-            drawn = own.scatter(*points[order].T, c=column[order], s=size, lw=0, rasterized=True, **style)
+            drawn = own.scatter(
+                points[order, 0], points[order, 1], c=column[order], s=size, lw=0, rasterized=True, **style
+            )
         own.figure.colorbar(drawn, cax=own.inset_axes((1.02, 0.15, 0.035, 0.7)), extend="both").ax.tick_params(
             labelsize=8
         )
@@ -84,7 +87,7 @@ def _read_points(stored: Stored, basis: str) -> tuple[np.ndarray, np.ndarray]:
     )
     for prefix, owner in owners.items():
         bare = basis.removeprefix(prefix)
-        for name in (name for name in (f"X_{bare}", bare) if basis.startswith(prefix) and name in owner.obsm):
+        for name in (name for name in (f"X_{bare}", bare) if name in owner.obsm):
             values = owner.obsm[name]
             if np.ndim(values) != 2 or values.shape[1] < 2:
                 raise ValueError(f"obsm[{name!r}] has fewer than two columns, so it is no embedding.")

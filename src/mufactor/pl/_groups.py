@@ -46,12 +46,17 @@ def read_groups(stored: Stored, groupby: str | None) -> tuple[str, pd.Categorica
 def size_for(names: Any, n_series: int = 1, height: float = 3.2) -> tuple[float, float]:
     """Size a panel that has these groups along its x axis."""
     width = float(np.clip(1.2 + (0.2 + 0.1 * n_series) * len(names), 2.8, 11))
-    return width, height + 0.8 * longest(names) * (longest(names) * len(names) > 0.6 * width)
+    return width, height + 0.9 * longest(names) * (longest(names) * len(names) > 0.6 * width)
+
+
+def room_for_names(ax: Axes) -> int:
+    """Count the upright names that fit along a panel's x axis."""
+    return min(MOST_NAMES, int(inches(ax)[0] / 0.12) + 1)
 
 
 def name_groups(ax: Axes, names: Any, is_named: bool = True) -> None:
     """Put groups along the x axis. Where they are many, only some are named."""
-    name_ticks(ax, "x", names if is_named else [], most=min(MOST_NAMES, int(inches(ax)[0] / 0.12) + 1))
+    name_ticks(ax, "x", names if is_named else [], most=room_for_names(ax))
     ax.set_xlim(-0.6, len(names) - 0.4)
 
 

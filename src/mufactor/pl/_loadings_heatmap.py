@@ -70,7 +70,7 @@ def loadings_heatmap(
     rows = np.unique(np.concatenate(tops))
     if not len(rows):
         raise ValueError("These programs load on no feature of this modality. Choose another.")
-    values = features.loadings[np.ix_(chosen, rows)].T
+    values = features.loadings[chosen][:, rows].T
     main = (np.abs(values) * np.column_stack([np.isin(rows, top) for top in tops])).argmax(axis=1)
     order = np.lexsort([-values[np.arange(len(rows)), main], main])
     rows, limit = rows[order], np.abs(values).max()

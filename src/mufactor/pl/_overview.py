@@ -74,7 +74,8 @@ def _mark_groups(ax: Axes, sizes: np.ndarray, names: Any, n_cells: int) -> None:
     """Separate the groups, and name as many as have room."""
     stops = np.cumsum(sizes)
     centres, named = stops - sizes / 2, [0]
-    ax.vlines(stops[stops < n_cells], *ax.get_ylim(), color="white", lw=1 if len(sizes) <= MOST_NAMES else 0.3)
+    if len(sizes) <= MOST_NAMES:
+        ax.vlines(stops[stops < n_cells], *ax.get_ylim(), color="white", lw=1)
     for group in range(1, len(sizes)):
         if centres[group] - centres[named[-1]] > n_cells / 45:
             named.append(group)

@@ -10,7 +10,7 @@ from .._model.families import FAMILIES
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from ._features import Features
-from ._figure import GREY, documented, finish, label, panel
+from ._figure import GREY, documented, finish, label, longest, panel
 
 
 @documented
@@ -64,7 +64,7 @@ def psi(
     if not owners:
         raise ValueError("Poisson and Bernoulli features have no ψ. Use `standardized=True`.")
 
-    own = panel(ax, (5.2, 3.6))
+    own = panel(ax, (4.4 + (len(features.modalities) > 1) * (0.5 + longest(features.modalities)), 3.6))
     for owner in owners:
         order = np.flatnonzero(features.owners == owner)
         order = order[np.argsort(values[order], kind="stable")]
@@ -85,7 +85,7 @@ def psi(
 
 def _name_points(ax: Axes, names: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
     """Stack the names where rising curves leave room, since the points crowd together."""
-    step = min(0.06, 0.9 / max(len(x), 1))
+    step = min(0.065, 0.9 / max(len(x), 1))
     line = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "relpos": (0, 0.5), "shrinkB": 2}
     box = {"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 0.5}
     for index, name in enumerate(names):

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.residual_profiles import normal_quantiles
-from ._figure import GREY, documented, finish, label, panel
+from ._figure import GREY, documented, finish, label
 from ._residual_sample import ResidualSample
 
 
@@ -50,7 +50,7 @@ def qq(
     >>> ax = mf.pl.qq(mdata, show=False)
     """
     sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(panel(ax, (5.2, 3.6)), sample), show=show, return_fig=return_fig, ax=ax)
+    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
 def draw(ax: Axes, sample: ResidualSample) -> Axes:

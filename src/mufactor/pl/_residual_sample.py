@@ -14,10 +14,11 @@ from .._model.families import FAMILIES
 from .._model.labels import unknown
 from .._scverse.stored import Stored, take_cells
 from .._stats import residual_profiles as profiles
-from ._figure import GREY, INK, check_positive, colors, label, note, side_legend
+from ._figure import GREY, INK, LEGEND_ROWS, check_positive, colors, label, longest, note, panel, side_legend
 
-EXACT_ENTRIES, OTHER_ENTRIES = 2**20, 2**19
+EXACT_ENTRIES, OTHER_ENTRIES = 2**21, 2**19
 FEWEST_CELLS, MOST_CELLS = 100, 20_000
+CELLS_PER_GROUP = 5
 MOST_DOTS = 4000
 NORMAL_LIMIT = 1.96
 
@@ -48,7 +49,7 @@ class ResidualSample:
         model, self.generator = stored.model, np.random.default_rng(rng)
         picked = list(_pick(stored, modality, features, gene_symbols))
         observed = stored.observed[:, [list(model.modalities_).index(name) for name, _, _ in picked]]
-        self.cells = profiles.choose_cells(observed, _count_cells(stored, max_cells), groups, self.generator)
+        self.cells = profiles.choose_cells(observed, _count_cells(stored, max_cells, groups), groups, self.generator)
         if not len(self.cells):
             raise ValueError("No cell has values to plot. Choose another modality or column.")
         self.is_pooled, self.is_balanced = features is None, groups is not None and groups.max() > 0
@@ -56,7 +57,8 @@ class ResidualSample:
         self.n_available = int(observed.any(axis=1).sum())
 
         posterior = model._infer(*take_cells(*stored.inputs(), self.cells), start=stored.scores[self.cells])
-        seed, found = int(self.generator.integers(2**32)), []
+        seed = int(self.generator.integers(2**32))
+        found: list[Any] = []
         for name, columns, labels in picked:
             entries = profiles.residuals_and_fitted(posterior, name, columns, seed, self.is_pooled)
             each = [(feature, labels[[i]], *entries[:, :, [i]]) for i, feature in enumerate(labels)]
@@ -67,6 +69,11 @@ class ResidualSample:
         self.series = [Series(name, shades[name], *rest) for name, *rest in found if not np.isnan(rest[1]).all()]
         if not self.series:
             raise ValueError("These features have no values in the chosen cells. Raise `max_cells`, or name others.")
+
+    def panel(self, ax: Axes | None, size: tuple[float, float] = (4.1, 3.6)) -> Axes:
+        """Use the caller's axes, or make a panel of this size with room for the legend beside it."""
+        columns = 1 + (len(self.series) + 3) // LEGEND_ROWS
+        return panel(ax, (size[0] + columns * (0.6 + max(longest(own.name for own in self.series), 0.9)), size[1]))
 
     def annotate(self, ax: Axes, extra: Iterable[Any] = ()) -> None:
         """Say which cells these are, and add a legend."""
@@ -100,7 +107,7 @@ class ResidualSample:
 
 
 def trend_legend() -> list[Line2D]:
-    return [Line2D([], [], color=INK, lw=2, label="mean"), Line2D([], [], color=INK, ls="--", label="central 95%")]
+    return [Line2D([], [], color=INK, lw=2, label="mean"), Line2D([], [], color=INK, ls="--", label="2.5% and 97.5%")]
 
 
 def expected_lines(ax: Axes, heights: Iterable[float] = (-NORMAL_LIMIT, 0, NORMAL_LIMIT)) -> Line2D:
@@ -110,16 +117,18 @@ def expected_lines(ax: Axes, heights: Iterable[float] = (-NORMAL_LIMIT, 0, NORMA
 
 def fitted_bins(series: Series) -> np.ndarray:
     """Bin the fitted values. A bin of pooled features needs more entries, since one cell can supply many."""
-    return profiles.bins(series.fitted, max(80, np.count_nonzero(~np.isnan(series.fitted)) // 200))
+    return profiles.bins(series.fitted, max(80, int(np.isfinite(series.fitted).sum()) // 200))
 
 
-def _count_cells(stored: Stored, max_cells: int | None) -> int:
+def _count_cells(stored: Stored, max_cells: int | None, groups: np.ndarray | None) -> int:
     if max_cells is not None:
         check_positive(max_cells=max_cells)
         return max_cells
     fit = stored.model.fit_
     entries = EXACT_ENTRIES if fit.is_exact else OTHER_ENTRIES
     n_cells = int(np.clip(round(entries / len(fit.mean_weight), -1), FEWEST_CELLS, MOST_CELLS))
+    if groups is not None:
+        n_cells = int(np.clip(CELLS_PER_GROUP * (int(groups.max()) + 1), n_cells, 2 * n_cells))
     return n_cells if len(stored.cells) > 1.3 * n_cells else len(stored.cells)
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import documented, finish, panel
+from ._figure import documented, finish
 from ._residual_sample import ResidualSample, expected_lines, fitted_bins, trend_legend
 
 
@@ -49,7 +49,7 @@ def residuals_vs_fitted(
     >>> ax = mf.pl.residuals_vs_fitted(mdata, features="adt1", show=False)
     """
     sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(panel(ax, (5.6, 3.6)), sample), show=show, return_fig=return_fig, ax=ax)
+    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
 def draw(ax: Axes, sample: ResidualSample) -> Axes:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.residual_profiles import MEAN_ROOT_SIZE, profile
-from ._figure import documented, finish, label, panel
+from ._figure import documented, finish, label
 from ._residual_sample import ResidualSample, expected_lines, fitted_bins, trend_legend
 
 
@@ -49,7 +49,7 @@ def scale_location(
     >>> ax = mf.pl.scale_location(mdata, show=False)
     """
     sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(panel(ax, (5.6, 3.6)), sample), show=show, return_fig=return_fig, ax=ax)
+    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
 def draw(ax: Axes, sample: ResidualSample) -> Axes:

@@ -84,7 +84,7 @@ def score_pairs(
             f"Pairs need 2 to {MOST_FACTORS} factors, or 2 with `ax`, not {len(chosen)}. For one, use `mf.pl.scores`."
         )
     cells = np.random.default_rng(rng).permutation(len(stored.cells))[:max_cells]
-    values, names = stored.scores[np.ix_(cells, chosen)], [label(stored.factor_names[k], 22) for k in chosen]
+    values, names = stored.scores[cells][:, chosen], [label(stored.factor_names[k], 22) for k in chosen]
     column = None if color is None else _largest_groups(read_column(stored, color))[cells]
     n, margin = len(chosen) - 1, _key_width(column)
     axes = [panel(ax, (4.2 + margin, 3.9))] if n == 1 else _triangle(n, margin)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from .. import get
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import GREY, INK, colors, documented, finish, label, longest, panel
+from ._figure import INK, colors, documented, finish, label, longest, panel
 
 LONGEST_BAR = 0.66
 """As a share of a modality's column, which also holds the bar's number."""
@@ -22,7 +22,7 @@ def variance_explained(
     """Plot the share of each modality's variance that each factor, and each other term, accounts for.
 
     The numbers are those of :func:`mufactor.get.variance_explained`, in per cent. All bars have one scale. The
-    factors' total and the residual have no bar, since they would dwarf the rest.
+    factors' total and the other terms have no bar, since they would dwarf a single factor.
 
     Parameters
     ----------
@@ -44,15 +44,13 @@ def variance_explained(
         table = table.drop("donors")
     table = pd.concat([table[:n_factors], table[:n_factors].sum().to_frame("all factors").T, table[n_factors:]])
     rows = np.arange(len(table)) + 0.5 * (np.arange(len(table)) >= n_factors)
-    lengths = table.to_numpy().clip(min=0)
-    lengths[[n_factors, -1]] = 0
-    lengths *= LONGEST_BAR / max(lengths.max(), 1e-12)
+    lengths = table.to_numpy() * LONGEST_BAR / table[:n_factors].to_numpy().max()
+    lengths[n_factors:] = 0
 
     column = max(1.5, longest(names) + 0.3)
     own = panel(ax, (max(column * len(names), 2.8) + longest(table.index) + 0.3, 0.21 * len(table) + 0.9))
     for left, (name, color) in enumerate(zip(names, colors(len(names)), strict=True)):
-        shades = [color] * n_factors + [GREY] * (len(table) - n_factors)
-        own.barh(rows, lengths[:, left], 0.72, left, color=shades, label=label(name))
+        own.barh(rows[:n_factors], lengths[:n_factors, left], 0.72, left, color=color, label=label(name))
         own.axvline(left, color=INK, lw=0.6)
         for row, length, share in zip(rows, lengths[:, left], table[name], strict=True):
             text = f"{share:.{1 if abs(share) >= 1 else 2}f}".replace("-", "−")
