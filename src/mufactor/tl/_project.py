@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .._model.labels import listing, match, unknown
 from .._model.posterior import Posterior
 from .._model.schema import ModalitySchema, Schema, by_modality
 from .._scverse import reading, writing
+from .._scverse.classes import Classes, read_batch
 from .._scverse.container import Container, Data
 from .._scverse.keys import Keys
 from .._scverse.stored import Stored
+from ._latent_classes import carry_classes
 
 logger = logging.getLogger("mufactor")
 
@@ -64,7 +67,9 @@ def project(
     Returns
     -------
     `None`. It writes the slots of :func:`factor` to `query`, with the reference's parameters and the query's own
-    scores and donor effects, so that the other tools work on it.
+    scores and donor effects, so that the other tools work on it. If the reference has :func:`latent_classes`, the
+    query gets those classes and a place in that embedding. Its batches follow `same_donors`, and where it lacks one of
+    the reference's `batch_key` columns, it counts as one new batch.
 
     Examples
     --------
@@ -99,12 +104,31 @@ def project(
         positions[own.name] = np.full(container.modality(names[own.name]).n_vars, -1)
         positions[own.name][columns[columns >= 0]] = model.modalities_[own.name].start + np.flatnonzero(columns >= 0)
     metadata = reading.read_metadata(container, names, arguments, model.get_params())
+    classes = Classes.load(stored)
+    batches = _read_batches(container, classes, arguments["sample_key"])
     posterior = model._infer(inputs, metadata, reuse=same_donors)
     if check_values:
         _check_preprocessing(schema, posterior)
     effects = model.fit_.effects.of_projection(posterior, schema.positions(posterior.problem))
     model._adopt(replace(model.fit_, effects=effects))
     writing.write_fit(query, container.cells, keys, model, posterior, arguments, positions, projected=True)
+    if classes is not None:
+        carry_classes(classes, Stored(query, keys.uns), batches, same_donors=same_donors)
+
+
+def _read_batches(query: Container, classes: Classes | None, sample_key: str | None) -> pd.DataFrame:
+    """Read the columns that the reference's classes were mixed over, under the reference's names."""
+    batches = pd.DataFrame(index=pd.RangeIndex(len(query.cells)))
+    if classes is None:
+        return batches
+    for key in classes.batch_keys:
+        own = sample_key if sample_key and key == classes.sample_key else key
+        try:
+            batches[key] = read_batch(query, own)
+        except KeyError:
+            logger.info("The query has no %r, and counts as one new batch.", own)
+            batches[key] = "(query)"
+    return batches
 
 
 def _match_features(schema: ModalitySchema, container: Container, name: str, gene_symbols: str | None) -> np.ndarray:
