@@ -13,6 +13,7 @@ from .._model.hierarchy import sum_by
 from .._model.posterior import Posterior
 from .._model.prediction import Prediction
 from .entries import gather
+from .residual_sample import spread_evenly
 
 LEVELS = (0.025, 0.25, 0.5, 0.75, 0.975)
 SMALLEST_SHIFT = 0.15
@@ -25,11 +26,13 @@ def choose_cells(observed: np.ndarray, n_cells: int, groups: np.ndarray | None, 
 
     A modality that few cells have gets some more. Cells whose group is -1 are left out.
     """
-    order = rng.permutation(np.flatnonzero(observed.any(axis=1) & (True if groups is None else groups >= 0)))
-    if groups is not None:
-        order = order[np.argsort(pd.Series(order).groupby(groups[order]).cumcount().to_numpy(), kind="stable")]
-    extra = (order[column[order]][: n_cells // 4] for column in observed.T)
-    return np.unique(np.concatenate([order[:n_cells], *extra]))
+    strata = np.zeros(len(observed), dtype=np.intp) if groups is None else groups
+    pool = np.flatnonzero(observed.any(axis=1) & (strata >= 0))
+    cells = pool[spread_evenly(strata[pool], n_cells, rng)]
+    for has in observed.T:
+        others = np.setdiff1d(pool[has[pool]], cells, assume_unique=True)
+        cells = np.union1d(cells, rng.permutation(others)[: max(n_cells // 4 - has[cells].sum(), 0)])
+    return cells
 
 
 def residuals_and_fitted(posterior: Posterior, name: str, columns: np.ndarray, seed: int, pooled: bool) -> np.ndarray:

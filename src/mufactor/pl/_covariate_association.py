@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from .._scverse.annotations import all_columns, as_names
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.score_summaries import variance_shares
@@ -78,27 +80,15 @@ def _text(share: float, sign: float) -> str:
 def _read(stored: Stored, columns: str | Iterable[str] | None) -> Iterator[tuple[str, pd.Categorical | np.ndarray]]:
     """Yield the columns that were asked for, or else all that can say something."""
     if columns is not None:
-        for name in [columns] if isinstance(columns, str) else columns:
+        for name in as_names(columns):
             if not _varies(column := read_column(stored, name)):
                 raise ValueError(f"The column {name!r} is constant, or names single cells. Leave it out.")
             yield name, column
         return
-    # Latent classes were made from the scores, and a pulled `rna:donor` repeats `donor`.
-    derived, container = stored.keys.by_slot()["obs"], stored.container
-    prefixes = tuple(f"{modality}:" for modality in container.modalities)
-    for name in container.column_names():
-        if name not in derived and not str(name).startswith(prefixes):
-            yield from ((own, column) for own, column in _versions(stored, name) if _varies(column))
-
-
-def _versions(stored: Stored, name: str) -> Iterator[tuple[str, pd.Categorical | np.ndarray]]:
-    """Read a column once, or from each modality where they disagree, as they do on `total_counts`."""
-    try:
-        yield name, read_column(stored, name)
-    except ValueError:
-        for owner, modality in stored.container.modalities.items() if stored.container.is_multimodal else ():
-            if name in modality.obs and modality.obs[name].notna().any():
-                yield f"{owner}:{name}", read_column(stored, f"{owner}:{name}")
+    for name in all_columns(stored):
+        with suppress(TypeError, ValueError):  # It holds lists, or nothing.
+            if _varies(column := read_column(stored, name)):
+                yield name, column
 
 
 def _varies(column: pd.Categorical | np.ndarray) -> bool:

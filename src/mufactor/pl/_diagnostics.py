@@ -12,7 +12,7 @@ from ._convergence import convergence
 from ._figure import documented, finish, longest, panels
 from ._groups import read_groups
 from ._psi import psi
-from ._residual_sample import ResidualSample
+from ._residuals import Residuals
 from ._score_uncertainty import score_uncertainty
 
 
@@ -53,7 +53,7 @@ def diagnostics(
     """
     stored = Stored(data, key)
     column, donors = read_groups(stored, None)
-    sample = ResidualSample(stored, None, None, gene_symbols, max_cells, rng, donors.codes)
+    sample = Residuals(stored, None, None, gene_symbols, max_cells, rng, donors.codes)
     axes = panels(6, 3, (4.2, 3.5 + max(longest(donors.categories), longest(stored.factor_names)) / 2))
     for ax, plot in zip(axes, (_qq, _residuals_vs_fitted, _scale_location), strict=False):
         plot.draw(ax, sample)

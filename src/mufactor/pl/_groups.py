@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .._model.labels import as_categorical
+from .._scverse.annotations import is_number
 from .._scverse.stored import Stored
 from ._figure import inches, longest, name_ticks
 
@@ -20,13 +21,12 @@ def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
     """Read a column as groups, unless it holds many different numbers and isn't the fit's donors or samples."""
     column = stored.container.column(name)
     is_design = name in (stored.arguments["donor_key"], stored.arguments["sample_key"])
-    if pd.api.types.is_numeric_dtype(column) and not is_design and column.nunique() > MOST_NUMERIC_LEVELS:
+    if is_number(column) and not is_design and column.nunique() > MOST_NUMERIC_LEVELS:
         values = column.to_numpy(dtype=float, na_value=np.nan)
         return np.where(np.isfinite(values), values, np.nan)
-    groups = as_categorical(column, keep_order=True)
-    if not len(groups.categories):
+    if column.isna().all():
         raise ValueError(f"The column {name!r} has no values. Choose another.")
-    return groups
+    return as_categorical(column, keep_order=True)
 
 
 def read_groups(stored: Stored, groupby: str | None) -> tuple[str, pd.Categorical]:

@@ -11,7 +11,7 @@ from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.residual_profiles import normal_quantiles
 from ._figure import GREY, documented, finish, label
-from ._residual_sample import ResidualSample
+from ._residuals import Residuals
 
 
 @documented
@@ -49,11 +49,11 @@ def qq(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.qq(mdata, show=False)
     """
-    sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
+    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
     return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: ResidualSample) -> Axes:
+def draw(ax: Axes, sample: Residuals) -> Axes:
     for series in sample.series:
         table = normal_quantiles(series.residuals)
         ax.fill_between(table["expected"], table["low"], table["high"], color=series.color, alpha=0.2, lw=0)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from ._figure import documented, finish
-from ._residual_sample import ResidualSample, expected_lines, fitted_bins, trend_legend
+from ._residuals import Residuals, expected_lines, fitted_bins, trend_legend
 
 
 @documented
@@ -48,11 +48,11 @@ def residuals_vs_fitted(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.residuals_vs_fitted(mdata, features="adt1", show=False)
     """
-    sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
+    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
     return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: ResidualSample) -> Axes:
+def draw(ax: Axes, sample: Residuals) -> Axes:
     for series in sample.series:
         sample.trend(ax, series, series.fitted, fitted_bins(series))
     ax.set_ylabel("Residual")

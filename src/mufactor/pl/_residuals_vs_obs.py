@@ -13,7 +13,7 @@ from .._scverse.stored import Stored
 from .._stats import residual_profiles as profiles
 from ._figure import GREY, INK, MARKERS, documented, finish, label, name_ticks
 from ._groups import dodge, name_groups, ranges, read_column, room_for_names, size_for
-from ._residual_sample import NORMAL_LIMIT, ResidualSample, expected_lines, trend_legend
+from ._residuals import NORMAL_LIMIT, Residuals, expected_lines, trend_legend
 
 MOST_NAMED, MOST_NAMED_GROUPS = 3, 8
 NORMAL_QUARTILE = 0.674
@@ -64,7 +64,7 @@ def residuals_vs_obs(
     stored = Stored(data, key)
     values = read_column(stored, column)
     groups = values.codes if isinstance(values, pd.Categorical) else np.where(np.isnan(values), -1, 0)
-    sample = ResidualSample(stored, modality, features, gene_symbols, max_cells, rng, groups)
+    sample = Residuals(stored, modality, features, gene_symbols, max_cells, rng, groups)
     width, height = (
         size_for(values.categories, len(sample.series)) if isinstance(values, pd.Categorical) else (4.4, 3.6)
     )
@@ -72,7 +72,7 @@ def residuals_vs_obs(
     return finish(own, show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: ResidualSample, column: str, values: pd.Categorical | np.ndarray) -> Axes:
+def draw(ax: Axes, sample: Residuals, column: str, values: pd.Categorical | np.ndarray) -> Axes:
     if isinstance(values, pd.Categorical):
         bins = values.codes[sample.cells].astype(np.intp)
         x, entries = bins.astype(float), _draw_groups(ax, sample, bins, values.categories)
@@ -88,7 +88,7 @@ def draw(ax: Axes, sample: ResidualSample, column: str, values: pd.Categorical |
     return ax
 
 
-def _draw_groups(ax: Axes, sample: ResidualSample, groups: np.ndarray, names: pd.Index) -> list[Line2D]:
+def _draw_groups(ax: Axes, sample: Residuals, groups: np.ndarray, names: pd.Index) -> list[Line2D]:
     n_series, widths = len(sample.series), np.zeros(len(names))
     is_crowded = len(names) > room_for_names(ax)
     for index, series in enumerate(sample.series):
@@ -119,7 +119,7 @@ def _name_widest(ax: Axes, names: pd.Index, widths: np.ndarray) -> None:
     ax.set(xlim=(-0.5 - gap / 2, len(names) - 0.5 + gap / 2), xlabel=f" ({len(names)} in all, the widest named)")
 
 
-def _draw_dependent(ax: Axes, sample: ResidualSample, x: np.ndarray, bins: np.ndarray, is_joined: bool) -> list[Line2D]:
+def _draw_dependent(ax: Axes, sample: Residuals, x: np.ndarray, bins: np.ndarray, is_joined: bool) -> list[Line2D]:
     if not sample.is_pooled:
         return []
     residuals = np.hstack([series.residuals for series in sample.series])

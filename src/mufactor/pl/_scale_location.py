@@ -10,7 +10,7 @@ from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.residual_profiles import MEAN_ROOT_SIZE, profile
 from ._figure import documented, finish, label
-from ._residual_sample import ResidualSample, expected_lines, fitted_bins, trend_legend
+from ._residuals import Residuals, expected_lines, fitted_bins, trend_legend
 
 
 @documented
@@ -48,11 +48,11 @@ def scale_location(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.scale_location(mdata, show=False)
     """
-    sample = ResidualSample(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
+    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
     return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: ResidualSample) -> Axes:
+def draw(ax: Axes, sample: Residuals) -> Axes:
     for series in sample.series:
         size = np.sqrt(np.abs(series.residuals))
         sample.dots(ax, series, series.fitted, size)

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 
 from .._model.families import FAMILIES
 from .._model.labels import unknown
+from .._scverse.annotations import as_names
 from .._scverse.stored import Stored, take_cells
 from .._stats import residual_profiles as profiles
 from ._figure import GREY, INK, LEGEND_ROWS, check_positive, colors, label, longest, note, panel, side_legend
@@ -33,7 +34,7 @@ class Series(NamedTuple):
     fitted: np.ndarray
 
 
-class ResidualSample:
+class Residuals:
     """Reads only the chosen cells, and infers them with their fitted donor effects."""
 
     def __init__(
@@ -138,7 +139,7 @@ def _pick(
     """Yield each modality that has chosen features, with their columns in it and their labels."""
     places, labels = stored.fitted_labels(modality, gene_symbols)
     if features is not None:
-        wanted = [features] if isinstance(features, str) else list(features)
+        wanted = as_names(features)
         for name in (name for name in wanted if name not in labels):
             raise KeyError(unknown("fitted feature", name, labels))
         if not wanted:
