@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .._model.formula import columns_of
-from .._model.labels import as_categorical
+from .._model.labels import as_categorical, listing
 from .stored import Stored
 
 DEPTH = re.compile(
@@ -69,6 +69,14 @@ def as_variables(columns: Mapping[str, pd.Series], cells: np.ndarray, labels: bo
     A few distinct whole numbers count as labels, and with `labels` any numbers do.
     """
     return pd.DataFrame(dict(_variables(columns, cells, labels)), pd.RangeIndex(len(cells)))
+
+
+def required(columns: Mapping[str, pd.Series], cells: np.ndarray, argument: str) -> pd.DataFrame:
+    """Do as `as_variables` for columns that an argument named, and refuse any that it would leave out."""
+    table = as_variables(columns, cells, labels=argument == "groupby")
+    if lost := [name for name in columns if name not in table]:
+        raise ValueError(f"{listing(lost)} in `{argument}` is constant or has too many levels. Merge them, or drop it.")
+    return table
 
 
 def _variables(

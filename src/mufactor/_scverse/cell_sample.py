@@ -13,7 +13,7 @@ from sklearn.utils import check_scalar
 from .._model.inputs import Aligned
 from .._model.posterior import Posterior
 from .._model.schema import Metadata
-from .._stats.residual_sample import enough_cells, spread_evenly
+from .._stats.residual_sample import MOST_ENTRIES, enough_cells, spread_evenly
 from .stored import Stored, take_cells
 
 logger = logging.getLogger("mufactor")
@@ -26,7 +26,9 @@ class CellSample:
         if max_cells is not None:
             check_scalar(max_cells, "max_cells", Integral, min_val=50)
         self.stored, (self._inputs, self._metadata) = stored, stored.inputs()
-        self.cells = self.choose(max_cells or enough_cells(int(stored.model.used_features_.sum())), rng)
+        self.n_features, self.is_exact = int(stored.model.used_features_.sum()), stored.model.fit_.is_exact
+        # Other families cost far more for each entry.
+        self.cells = self.choose(max_cells or enough_cells(self.n_features, MOST_ENTRIES // (2 - self.is_exact)), rng)
         if len(self.cells) < len(stored.cells):
             logger.info(
                 "Checking %d of %d cells, drawn equally from each donor or sample. `max_cells` sets their number.",

@@ -13,6 +13,7 @@ from .._model.families import Bernoulli, CensoredGaussian, Poisson
 from .._model.hierarchy import constant_within
 from .._model.posterior import Posterior
 from .._model.prediction import Prediction
+from .._model.problem import Modality, Problem
 from .._model.structure import Structure
 
 MOST_ENTRIES, MOST_FEATURES = 2**24, 4096
@@ -31,9 +32,15 @@ def spread_evenly(strata: np.ndarray, size: int, rng: np.random.Generator) -> np
     return np.sort(shuffled[np.argsort(turn, kind="stable")[:size]])
 
 
-def enough_cells(n_features: int) -> int:
+def choose_features(problem: Problem, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Choose up to `size` of the features that any cell has, equally from each modality."""
+    present = np.flatnonzero(problem.observed.any(axis=0)[problem.modality_of_feature])
+    return present[spread_evenly(problem.modality_of_feature[present], size, rng)]
+
+
+def enough_cells(n_features: int, entries: int = MOST_ENTRIES) -> int:
     """Count the cells that a check uses by default. With as many, sampling noise is below the sizes that matter."""
-    return int(np.clip(MOST_ENTRIES // n_features, FEWEST_CELLS, MOST_CELLS))
+    return int(np.clip(entries // n_features, FEWEST_CELLS, MOST_CELLS))
 
 
 class FeatureSums(NamedTuple):
@@ -97,8 +104,7 @@ class ResidualSample:
     ) -> ResidualSample:
         """Use all of the posterior's cells. `n_fitted` counts those of the fit, if these are only some of them."""
         problem, hierarchy = posterior.problem, posterior.problem.hierarchy
-        present = np.flatnonzero(problem.observed.any(axis=0)[problem.modality_of_feature])
-        features = present[spread_evenly(problem.modality_of_feature[present], MOST_FEATURES, rng)]
+        features = choose_features(problem, MOST_FEATURES, rng)
         loadings = posterior.parameters.loadings[:, : structure.n_varying].astype(np.float32)
         errors = _own_errors(posterior, structure.n_varying, rng)
         work = partial(_of_tile, features, loadings, errors, int(rng.integers(2**32)))
@@ -166,11 +172,16 @@ def _of_modality(
     return of_features, of_cells, seen, residuals * kept, root_weight
 
 
-def _zeros(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
-    """Find the entries that are zero, or at what scaling made of zero, and each entry's chance of that."""
-    modality, values = prediction.modality, prediction.values
+def zero_of(modality: Modality) -> np.ndarray:
+    """Standardise each feature's zero, or what scaling made of zero."""
     zero = 0 if modality.floor is None or modality.family.discrete else modality.floor
-    is_zero = values == (zero - modality.center) / modality.scale
+    return (zero - modality.center) / modality.scale
+
+
+def _zeros(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+    """Find the entries that are zero, and each entry's chance of that."""
+    modality, values = prediction.modality, prediction.values
+    is_zero = values == zero_of(modality)
     if isinstance(modality.family, Poisson):
         return is_zero, prediction.cdf(np.zeros_like(values))[1]
     # A binary feature's intercept, or a limit of detection, leaves no room for an excess.

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,11 @@ from .._scverse import annotations, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
+from .._scverse.tested import read_retest, tested_columns
 from .._stats.checks import columns, correlation, factors, groups, refits, shape
 from .._stats.checks.checked import Checked
 from .._stats.checks.finding import Finding, by_check, by_part
-from .._stats.residual_sample import ResidualSample
+from .._stats.residual_sample import MOST_ENTRIES, ResidualSample, enough_cells
 from .._stats.residual_structure import ResidualStructure
 
 logger = logging.getLogger("mufactor")
@@ -96,12 +97,12 @@ def diagnose(
         correlation.dimension(checked, structure, generator),
         correlation.local_dependence(checked, pairs),
         *factors.identification(checked, features),
-        *_refit_findings(sample, checked, refit, generator),
+        *_refit_findings(sample, checked, refit, max_cells, generator),
         *shape.shape_findings(checked, features),
         factors.score_certainty(checked),
         *_obs_findings(sample, checked, *named),
     ]
-    table = by_check(findings)
+    table = by_check(findings, _judge(sample, checked, findings))
     results = {
         "diagnostics": table,
         "diagnostic_parts": by_part(findings),
@@ -120,20 +121,38 @@ def _named(stored: Stored, keys: str | Iterable[str] | None) -> dict[str, pd.Ser
 
 
 def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Generator) -> Checked:
-    stored, fit = sample.stored, sample.stored.model.fit_
+    fit = sample.stored.model.fit_
     n_cells = int(fit.effects.sample_sizes.sum())
     residuals = ResidualSample.of(sample.posterior, fit.layout.structure, rng, n_cells)
-    if len(residuals.features) < (n_features := int(stored.model.used_features_.sum())):
+    if len(residuals.features) < (n_features := sample.n_features):
         logger.info(
             "Comparing the residuals of %d of %d features with each other.", len(residuals.features), n_features
         )
     return Checked(fit, sample.posterior, residuals, sample.labels(gene_symbols), n_cells)
 
 
-def _refit_findings(sample: CellSample, checked: Checked, refit: bool, rng: np.random.Generator) -> list[Finding]:
+def _refit_findings(
+    sample: CellSample, checked: Checked, refit: bool, max_cells: int | None, rng: np.random.Generator
+) -> list[Finding]:
     if not refit or sample.stored.is_projection:
         return refits.skipped("the model was fitted to other cells." if refit else "`refit=False`.")
-    return refits.refit_findings(checked, sample.stored.model, *sample.data(sample.cells), rng)
+    cells = sample.cells
+    if not (max_cells or sample.is_exact) and (size := enough_cells(sample.n_features, MOST_ENTRIES // 4)) < len(cells):
+        logger.info("Fitting again on %d cells.", size)
+        cells = sample.choose(size, rng)
+    return refits.refit_findings(checked, sample.stored.model, *sample.data(cells), rng)
+
+
+def _judge(
+    sample: CellSample, checked: Checked, findings: list[Finding]
+) -> Callable[[list[Finding]], tuple[float, str]] | None:
+    if not (tested_columns(sample.stored) and any(finding.flagged for finding in findings)):
+        return None
+    try:
+        return read_retest(sample.stored, checked, sample.cells).judge
+    except (KeyError, ValueError) as error:
+        logger.warning("The stored test can't be run again, so no fault is held against it. %s", error)
+        return None
 
 
 def _obs_findings(
@@ -145,7 +164,7 @@ def _obs_findings(
 ) -> Iterator[Finding]:
     """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
     stored, cells = sample.stored, sample.cells
-    available, modelled, tested = annotations.all_columns(stored), annotations.modelled(stored), []
+    available, modelled, tested = annotations.all_columns(stored), annotations.modelled(stored), tested_columns(stored)
     if depths is None:
         depths = {
             name: own
@@ -161,7 +180,7 @@ def _obs_findings(
         lacking = variables.drop(columns=[*modelled, *tested], errors="ignore")
         yield from columns.unit_dependence(checked, lacking, set(filter(annotations.TECHNICAL.search, lacking)))
     else:
-        yield from columns.unit_dependence(checked, _usable(technical, cells, "obs_keys"), technical)
+        yield from columns.unit_dependence(checked, annotations.required(technical, cells, "obs_keys"), technical)
 
     donors = stored.labels("donor")
     if groupings is None:
@@ -169,18 +188,9 @@ def _obs_findings(
         table = labels[[name for name in labels if name in tested or labels[name].nunique() <= MOST_GROUPS]]
         table = table.drop(columns=stored.arguments["donor_key"] or [], errors="ignore")
     else:
-        table = _usable(groupings, cells, "groupby")
+        table = annotations.required(groupings, cells, "groupby")
     wanted = [name for name in groupings or tested if name in table]
     yield from groups.group_findings(checked, table, wanted, None if donors is None else donors.codes[cells])
-
-
-def _usable(named: dict[str, pd.Series], cells: np.ndarray, argument: str) -> pd.DataFrame:
-    table = annotations.as_variables(named, cells, labels=argument == "groupby")
-    if lost := [name for name in named if name not in table]:
-        raise ValueError(
-            f"{listing(lost)} in `{argument}` is constant, or has too many levels to compare. Merge its levels, or leave it out."
-        )
-    return table
 
 
 def _labelled(checked: Checked, features: pd.DataFrame) -> pd.DataFrame:

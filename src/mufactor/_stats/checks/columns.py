@@ -28,7 +28,10 @@ def depth(checked: Checked, measures: pd.DataFrame) -> Iterator[Finding]:
             continue
         n_found += 1
         (each, together, _), noise = tracking
-        best, finding = int(each.argmax()), Finding("depth", "", "", noise=noise, remedy=remedy, column=column)
+        best, finding = (
+            int(each.argmax()),
+            Finding("depth", "", "", noise=noise, remedy=remedy, column=column.rename(described)),
+        )
         seen = f"{checked.factor_names[best]!r} tracks {described} (R² = {each[best]:.2f})."
         yield replace(
             finding,
@@ -132,7 +135,7 @@ def unit_dependence(checked: Checked, columns: pd.DataFrame, technical: Collecti
         else:
             of_donors = constant_within(hierarchy.donor_of_cell[known], codes, hierarchy.n_donors)[0]
             own = list(_in_offsets(checked, tested, bool(of_donors and hierarchy.has_donors), level))
-        findings += [replace(finding, column=column) for finding in own]
+        findings += [replace(finding, column=column.rename(repr(name))) for finding in own]
     reason = "`obs` has no column that the model lacks. Name any in `obs_keys`."
     yield from findings or [
         Finding("unit_dependence", "residuals", "a column's share of the residuals", observation=reason)

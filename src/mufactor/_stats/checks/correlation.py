@@ -23,7 +23,8 @@ def dimension(checked: Checked, structure: ResidualStructure, rng: np.random.Gen
     # Sampling noise lifts an eigenvalue. One that is too weak to leave the noise stays below `noise_limit`.
     size = (1 + signal) * (1 + aspect / signal) if signal**2 > aspect else (1 + signal) * (1 + np.sqrt(aspect))
     n_more = max(int((spectrum.values > max(size, spectrum.noise_limit)).sum()), 1)
-    leading = sample.features[np.argsort(-np.abs(spectrum.vectors[:, 0]))[:3]]
+    weights = spectrum.vectors[:, 0] ** 2
+    leading = sample.features[np.argsort(-weights)[: max((weights > 2 * weights.mean()).sum(), 3)]]
     count = f"{'at least ' * (n_more == N_EIGENVALUES)}{n_more} more factor{'s' * (n_more > 1)}"
     shape = checked.fit.layout.structure
     remedy = f"Try `n_factors={shape.n_free + n_more}`, or compare with `mf.tl.select_n_factors`."
@@ -39,7 +40,7 @@ def dimension(checked: Checked, structure: ResidualStructure, rng: np.random.Gen
         f"The residuals hold {count}, the first led by {checked.names(leading)}.",
         remedy,
         _unchecked_features(checked),
-        direction=sample.residuals @ spectrum.vectors[:, 0],
+        features=leading,
     )
 
 

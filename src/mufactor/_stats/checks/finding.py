@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,7 +26,7 @@ BLUNT = 1.25
 
 @dataclass(frozen=True)
 class Finding:
-    """Larger values are worse. A flag needs a value above both `size` and `noise`. NaN means that it wasn't measured."""
+    """Larger values are worse. A flag needs a value above both `size` and `noise`. NaN wasn't measured."""
 
     check: str
     part: str
@@ -47,8 +47,6 @@ class Finding:
     """The factors at fault."""
     column: pd.Series | None = None
     """What the model lacks, for each checked cell: numbers, or a categorical."""
-    direction: np.ndarray | None = None
-    """A factor that the model lacks, as a score for each checked cell."""
 
     @property
     def threshold(self) -> float:
@@ -86,9 +84,15 @@ def by_part(findings: list[Finding]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def by_check(findings: list[Finding]) -> pd.DataFrame:
-    """Make a row for each check."""
-    rows = [_row(worst_first(finding for finding in findings if finding.check == check)) for check in CHECKS]
+def by_check(findings: list[Finding], judge: Callable[[list[Finding]], tuple[float, str]] | None) -> pd.DataFrame:
+    """Make a row for each check. `judge` says how far flagged findings move a tested contrast."""
+    rows = []
+    for check in CHECKS:
+        own = worst_first(finding for finding in findings if finding.check == check)
+        row, flagged = _row(own), [finding for finding in own if finding.flagged]
+        shift, verdict = judge(flagged) if judge and flagged else (np.nan, "")
+        advice = f"{row.pop('advice')} {verdict}".strip()
+        rows.append(row | {"contrast_shift": shift, "advice": advice})
     return pd.DataFrame(rows, index=pd.Index(CHECKS, name="check"))
 
 

@@ -1,0 +1,123 @@
+"""Whether a fault moves a tested contrast: the test is run again on the checked cells, with the fault taken out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ..._model.hierarchy import mean_by
+from ..._model.labels import listing
+from ..._model.projections import Projections, unshrunk_projections
+from ..comparisons import Method, compare
+from ..unit_design import UnitDesign
+from ..unit_scores import Evidence, UnitScores
+from ..units import Units
+from .checked import Checked
+from .finding import Finding
+
+LARGE_SHIFT = 1.0
+
+
+@dataclass
+class Retest:
+    """`units.of_cell` covers the checked cells. `groups` has a code for each unit, and -1 for none."""
+
+    checked: Checked
+    units: Units
+    groups: np.ndarray
+    design: UnitDesign
+    significant: set[str]
+    """The factors with a significant contrast."""
+
+    def judge(self, flagged: list[Finding]) -> tuple[float, str]:
+        """Find the largest shift of any contrast, in standard errors, and word it."""
+        features = pd.unique(np.concatenate([finding.features for finding in flagged]))
+        columns = [finding.column for finding in flagged if finding.column is not None]
+        if columns:
+            how, table = f"Adjusting for {columns[0].name}", self._adjusted(columns[0])
+        elif len(features):
+            included = self._without(features)
+            how, table = (
+                f"Leaving out the {(~included).sum()} worst features",
+                self._test(self._project(included), included),
+            )
+        else:
+            names = {self.checked.factor_names[k] for finding in flagged for k in finding.factors}
+            if affected := sorted(names & self.significant):
+                return np.nan, f"The significant contrasts of {listing(affected)} rest on such a factor."
+            return np.nan, "No significant contrast rests on such a factor." * bool(names)
+        return self._compared(how, table)
+
+    def _compared(self, how: str, table: pd.DataFrame) -> tuple[float, str]:
+        before = self._baseline
+        tested = before["se"] > 0
+        shifts = ((table["estimate"] - before["estimate"]).abs() / before["se"])[tested].fillna(np.inf)
+        if shifts.empty:
+            return np.nan, ""
+        shift, row = float(shifts.max()), before.loc[shifts.idxmax()]
+        contrast = f"{row['term']} on {row['response']!r}"
+        if np.isinf(shift):
+            return shift, f"{how} leaves no way to estimate {contrast}."
+        if shift > LARGE_SHIFT:
+            return shift, f"{how} moves {contrast} by {shift:.1f} standard errors."
+        return shift, f"{how} moves no tested contrast by more than {shift:.1f} standard errors."
+
+    @cached_property
+    def _projections(self) -> Projections:
+        return self._project(None)
+
+    @cached_property
+    def _baseline(self) -> pd.DataFrame:
+        return self._test(self._projections)
+
+    def _project(self, included: np.ndarray | None) -> Projections:
+        layout = self.checked.fit.layout
+        return unshrunk_projections(self.checked.posterior, layout.structure, layout.schema.names, included)
+
+    def _without(self, features: np.ndarray) -> np.ndarray:
+        """Leave out the first of these features, up to half of each modality."""
+        owner, included = self.checked.problem.modality_of_feature, np.ones(self.checked.problem.n_features, bool)
+        for index, size in enumerate(np.bincount(owner)):
+            included[features[owner[features] == index][: max(size // 2, 1)]] = False
+        return included
+
+    def _adjusted(self, column: pd.Series) -> pd.DataFrame:
+        """Take a column's effect from the variation within units, or where it has none, from the test's design."""
+        unit, n_units, projections = self.units.of_cell, len(self.units), self._projections
+        values = pd.get_dummies(column.to_frame(), dtype=float)
+        values = (values - values.mean()).fillna(0).to_numpy()
+        means = mean_by(unit, values, n_units)
+        if np.allclose(values, means[unit]):
+            padded = [
+                own._replace(weights=np.pad(own.weights, ((0, 0), (0, means.shape[1]))))
+                for own in self.design.hypotheses
+            ]
+            design = replace(self.design, matrix=np.hstack([self.design.matrix, means]), hypotheses=padded)
+            return self._test(projections, design=design)
+        adjusted = projections.values.copy()
+        for index, cells in enumerate(self._observed.T):
+            own = values[cells] - mean_by(unit[cells], values[cells], n_units)[unit[cells]]
+            slopes = np.linalg.pinv(own.T @ own, 1e-10, hermitian=True) @ (own.T @ adjusted[cells, index])
+            adjusted[cells, index] -= values[cells] @ slopes
+        return self._test(projections._replace(values=adjusted))
+
+    @cached_property
+    def _observed(self) -> np.ndarray:
+        problem, names = self.checked.problem, self.checked.fit.layout.schema.names
+        owner = np.array([modality.name for modality in problem.modalities])
+        return np.column_stack([problem.observed[:, owner == name].any(axis=1) for name in names])
+
+    def _test(
+        self, projections: Projections, included: np.ndarray | None = None, design: UnitDesign | None = None
+    ) -> pd.DataFrame:
+        fit, peers = self.checked.fit, self.units.donor * (self.groups.max() + 2) + self.groups + 1
+        if included is not None:
+            included = included[np.argsort(fit.layout.schema.positions(self.checked.problem))]
+        values = UnitScores(projections, self._observed, self.units, peers, Evidence.of(fit, included)).values()
+        scores = pd.DataFrame(values, columns=[*fit.layout.factor_names, *fit.layout.donor_factor_names])
+        members = (self.groups == group for group in np.unique(self.groups[self.groups >= 0]))
+        tables = (compare((design or self.design).take(own), scores[own], Method.of("t")) for own in members)
+        return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,137 @@
+"""Data from the model, and the same with one fault planted, each with the arguments that fit it and that mend it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import mufactor as mf
+
+N_FACTORS = 3
+FIT = {"n_factors": N_FACTORS, "donor_key": "donor", "progress": False}
+
+
+class Case(NamedTuple):
+    data: object
+    check: str
+    arguments: dict
+    remedy: dict
+    """What following the advice changes among the arguments."""
+    named: str
+    """Text that the advice must hold."""
+
+
+def clean(seed, n_cells=500, n_features=(60, 20), **options):
+    """Strong factors, with a batch, a plate and a depth that have no effect."""
+    sizes, rng = dict(zip(("rna", "adt"), n_features, strict=False)), np.random.default_rng([seed, 1])
+    mdata = mf.datasets.simulate(n_cells, sizes, **{"n_factors": N_FACTORS, "loading_sd": 1.0, "rng": seed} | options)
+    mdata.obs["batch"] = rng.choice(["a", "b"], n_cells)
+    mdata.obs["plate"] = rng.choice(list("pqrstu"), n_cells)
+    mdata.obs["seq_depth"] = np.exp(rng.normal(8, 0.4, n_cells))
+    return mdata
+
+
+def without(mdata, names):
+    """Make a `mask_var` that leaves features out."""
+    return {"mask_var": {name: ~own.var_names.isin(names) for name, own in mdata.mod.items()}}
+
+
+def too_few_factors(seed, rng):
+    return Case(clean(seed), "dimension", {"n_factors": 2}, {"n_factors": 3}, "`n_factors=3`")
+
+
+def correlated_pair(seed, rng):
+    mdata, shared = clean(seed), 0.8 * rng.standard_normal(500)
+    mdata["rna"].X[:, 0] += shared
+    mdata["adt"].X[:, 1] += shared
+    links = [("adt2", "rna1")]
+    return Case(mdata, "local_dependence", {}, {"residual_links": links}, f"`residual_links={links}`")
+
+
+def heavy_tails(seed, rng):
+    remedy = {"likelihood": {"rna": "student_t"}}
+    return Case(clean(seed, **remedy), "distribution", {}, remedy, "`likelihood={'rna': 'student_t'}`")
+
+
+def growing_variance(seed, rng):
+    mdata = clean(seed)
+    mdata["rna"].layers["log"], mdata["rna"].X = mdata["rna"].X.copy(), np.exp(0.25 * mdata["rna"].X)
+    return Case(mdata, "mean_variance", {}, {"layer": {"rna": "log"}}, "logarithm")
+
+
+def counts_as_gaussian(seed, rng):
+    mdata = clean(seed, likelihood={"rna": "negative_binomial"}, mean_count={"rna": 5}, loading_sd=0.6)
+    arguments, remedy = {"likelihood": "gaussian"}, {"likelihood": {"rna": "negative_binomial"}}
+    return Case(mdata, "mean_variance", arguments, remedy, "`likelihood={'rna': 'negative_binomial'}`")
+
+
+def depth_factor(seed, rng):
+    mdata = clean(seed)
+    mdata["rna"].X += np.outer(np.log(mdata.obs["seq_depth"]) - 8, rng.uniform(0.5, 2, 60))
+    remedy = {"covariates": "~ np.log(seq_depth)"}
+    return Case(mdata, "depth", {"n_factors": 4}, remedy, 'covariates="~ np.log(seq_depth)"')
+
+
+def batch_of_cells(seed, rng, n_factors=3):
+    mdata = clean(seed)
+    mdata["rna"].X += np.outer(mdata.obs["batch"] == "a", rng.normal(0, 0.6, 60))
+    return Case(mdata, "unit_dependence", {"n_factors": n_factors}, {"covariates": "~ batch"}, 'covariates="~ batch"')
+
+
+def batch_in_a_factor(seed, rng):
+    return batch_of_cells(seed, rng, n_factors=4)
+
+
+def batch_of_donors(seed, rng):
+    mdata = clean(seed)
+    mdata.obs["batch"] = np.where(mdata.obs["donor"].cat.codes < 4, "a", "b")
+    mdata["rna"].X += np.outer(mdata.obs["batch"] == "a", rng.normal(0, 0.6, 60))
+    return Case(mdata, "unit_dependence", {}, {"covariates": "~ batch"}, 'covariates="~ batch"')
+
+
+def group_loadings(seed, rng):
+    mdata, changed = clean(seed), [0, 1, 2, 3]
+    treated = (mdata.obs["condition"] == "treated").to_numpy()
+    common = mdata.obsm["true_scores"] @ mdata["rna"].varm["true_loadings"][changed].T
+    mdata["rna"].X[:, changed] -= treated[:, None] * common
+    return Case(mdata, "invariance", {}, without(mdata, mdata["rna"].var_names[changed]), "`mask_var`")
+
+
+def two_indicators(seed, rng):
+    mdata = clean(seed)
+    mdata["rna"].X[:, :2] = 1.5 * rng.standard_normal((500, 1)) + rng.standard_normal((500, 2))
+    remedy = {"n_factors": 3, "residual_links": [("rna1", "rna2")]}
+    return Case(mdata, "identification", {"n_factors": 4}, remedy, "`residual_links`")
+
+
+def weak_scores(seed, rng):
+    mdata = clean(seed, n_features=(200, 20), loading_sd=0.35)
+    return Case(mdata, "score_certainty", without(mdata, mdata["rna"].var_names[12:]), {"mask_var": None}, "`mask_var`")
+
+
+FAULTS = {
+    fault.__name__: fault
+    for fault in (
+        too_few_factors,
+        correlated_pair,
+        heavy_tails,
+        growing_variance,
+        counts_as_gaussian,
+        depth_factor,
+        batch_of_cells,
+        batch_in_a_factor,
+        batch_of_donors,
+        group_loadings,
+        two_indicators,
+        weak_scores,
+    )
+}
+
+
+def plant(name, seed):
+    return FAULTS[name](seed, np.random.default_rng([seed, 2]))
+
+
+def diagnosed(data, *arguments):
+    """Fit with these changes to the usual arguments, and check the fit."""
+    mf.tl.factor(data, **{key: value for own in (FIT, *arguments) for key, value in own.items()})
+    return mf.tl.diagnose(data)
