@@ -5,6 +5,7 @@ A unit is one donor's cells of one group. Each deviation is one Newton step from
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from .._model import memory, packed
 from .._model.families import Gaussian
-from .._model.hierarchy import sum_by
+from .._model.hierarchy import mean_by, sum_by
 from .._model.parallel import ByGroup
 from .._model.posterior import Posterior
 from .._model.prediction import Prediction
@@ -59,20 +60,27 @@ def unit_deviations(posterior: Posterior, structure: Structure, units: Units) ->
     cells = units.cells[np.argsort(units.of_cell, kind="stable")] if problem.blocks.in_memory else units.cells
     totals = posterior.total(partial(_tile_sums, unit_of_cell, posterior.scores[:, :n_factors]), cells)
     parts = [_Modality(posterior, structure, units, index, total.full(n_units)) for index, total in enumerate(totals)]
-    found = {
-        "loadings": [part.loadings() for part in parts],
-        "intercepts": [part.intercepts() for part in parts],
-        "residual_variances": [part.variances() for part in parts],
-    }
-    stretch = _loading_stretch(posterior.scores[units.cells, :n_factors], units)
-    joined = {}
-    for kind, own in found.items():
-        values, variance, size = (np.concatenate(arrays, axis=1) for arrays in zip(*own, strict=True))
-        if kind == "loadings":
-            joined[kind] = Deviations(values @ stretch, variance, np.einsum("ukk->uk", stretch), size)
-        else:
-            joined[kind] = Deviations(values[:, :, None], variance, np.ones((n_units, 1)), size)
-    return joined
+    scores = posterior.scores[units.cells, :n_factors]
+    stretch, ones = _loading_stretch(scores, units), np.ones((n_units, 1))
+    values, variance, size = _join(part.loadings() for part in parts)
+    loadings = Deviations(values @ stretch * (size > 0)[:, :, None], variance, np.einsum("ukk->uk", stretch), size)
+
+    # Where a factor separates the groups, the fit bends its loadings to absorb a shift of intercepts. So follow each
+    # group's own loadings from its mean score to that of all cells, and compare the intercepts there.
+    distance = (mean_by(units.group[units.of_cell], scores, units.group.max() + 1) - scores.mean(axis=0))[units.group]
+    values, variance, size = _join(part.intercepts() for part in parts)
+    values = values[:, :, None] - loadings.values @ distance[:, :, None]
+    intercepts = Deviations(
+        values, variance, ones + np.einsum("uk,ukl,ul->u", distance, stretch, distance)[:, None], size
+    )
+
+    values, variance, size = _join(part.variances() for part in parts)
+    variances = Deviations(values[:, :, None], variance, ones, size)
+    return {"loadings": loadings, "intercepts": intercepts, "residual_variances": variances}
+
+
+def _join(modalities: Iterable[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
+    return [np.concatenate(arrays, axis=1) for arrays in zip(*modalities, strict=True)]
 
 
 def _tile_sums(unit_of_cell: np.ndarray, scores: np.ndarray, predictions: list[Prediction]) -> tuple[ByGroup, ...]:
@@ -135,8 +143,8 @@ class _Modality:
         self.squares, self.absorbed, self.count = sums[:, -3:].swapaxes(0, 1)
         self.gradient, self.weight = gradient[:, 0], np.maximum(weight[:, 0], 1e-12)
         self.step = self.gradient / self.weight
-        self.cross = (gradient[:, 1:] - weight[:, 1:] * self.step[:, None]).mT
-        """Of gradients and scores, once each unit has its own intercept: (units, features, factors)."""
+        self.cross, self.weighted_scores = gradient[:, 1:].mT, weight[:, 1:].mT
+        """Sums of the scores times the gradients, and times the weights: (units, features, factors)."""
         self.n_free = np.maximum(self.count - 1, 0)
         self.free_share = np.maximum(self.n_free, 1e-6) / np.maximum(self.count, 1)
 
@@ -159,7 +167,8 @@ class _Modality:
         covariance = packed.unpack(sum_by(self.unit_of_cell, own, len(weight)).T) / self._n_cells()[:, None, None]
         # Residuals go with the scores even under the model, since both come from the same noise.
         expected = posterior.parameters.loadings[self.modality.features, : covariance.shape[1]] @ covariance
-        return self.cross / weight[:, :, None] - expected[:, :, :n_factors], 1 / weight, self.n_free
+        cross = self.cross - self.weighted_scores * self.step[:, :, None]
+        return cross / weight[:, :, None] - expected[:, :, :n_factors], 1 / weight, self.n_free
 
     def variances(self) -> tuple[np.ndarray, ...]:
         family = self.modality.family
@@ -171,11 +180,13 @@ class _Modality:
     def _without_scores(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Regress on the scores in each group, so that its own loadings and factor variances don't count as noise."""
         group, n_factors = self.units.group, self.structure.n_factors
-        scatter = _scatter(self.posterior.scores[self.cells, :n_factors], self.unit_of_cell, len(group))
-        pooled, cross, n_free = (sum_by(group, a, group.max() + 1) for a in (scatter, self.cross, self.n_free))
+        scores = self.posterior.scores[self.cells, :n_factors]
+        scatter = _scatter(scores, self.unit_of_cell, len(group))
+        own = self.cross - self.gradient[:, :, None] * mean_by(self.unit_of_cell, scores, len(group))[:, None]
+        pooled, cross, n_free = (sum_by(group, a, group.max() + 1) for a in (scatter, own, self.n_free))
         n_slopes = n_factors * (n_free > 2 * n_factors)
         slopes = (cross @ np.linalg.pinv(pooled, hermitian=True) * (n_slopes > 0)[:, :, None])[group]
-        squares = squares - np.einsum("upk,upk->up", 2 * self.cross - slopes @ scatter, slopes)
+        squares = squares - np.einsum("upk,upk->up", 2 * own - slopes @ scatter, slopes)
         return squares, (1 - n_slopes / np.maximum(n_free, 1))[group]
 
     def _n_cells(self) -> np.ndarray:

@@ -27,7 +27,7 @@ logger = logging.getLogger("mufactor")
 THRESHOLDS = {"loadings": 0.15, "intercepts": 0.2, "residual_variances": float(np.log(1.5))}
 """The smallest `size` that is flagged."""
 SMALLEST_UNIT, MOST_POOLS = 5, 40
-OUTLYING = 3.0
+OUTLYING, LARGEST_RATIO = 3.0, 100.0
 
 
 class _Features(NamedTuple):
@@ -171,7 +171,9 @@ def _table(
     difference, se = differences.inside - differences.outside, np.sqrt(variance)
     pvalues = 2 * special.stdtr(df, -np.abs(difference) / se)
     if kind == "residual_variances":
-        ratio = np.log(np.maximum(differences.inside, 1e-6) / np.maximum(differences.outside, 1e-6))
+        # A feature that is constant in one group has no variance there.
+        floor = np.maximum(np.maximum(differences.inside, differences.outside), 1e-6) / LARGEST_RATIO
+        ratio = np.log(np.maximum(differences.inside, floor) / np.maximum(differences.outside, floor))
         difference, se = ratio, se * np.divide(ratio, difference, out=np.ones_like(se), where=difference != 0)
         features = features._replace(scale=np.ones(len(features.scale)), yardstick=np.ones(len(features.scale)))
     pvalues, difference, se, df = (a.swapaxes(0, 1).reshape(a.shape[1], -1) for a in (pvalues, difference, se, df))
