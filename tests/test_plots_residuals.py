@@ -89,6 +89,14 @@ def test_curves_lie_on_the_expected_lines_when_the_model_is_right(likelihood):
     np.testing.assert_allclose(ranges_95(donors), [[-1.96, 1.96]] * 4, atol=0.2)
 
 
+def test_the_envelope_holds_the_residuals_of_a_right_model():
+    inside = []
+    for seed in range(10):
+        table = profiles.normal_quantiles(mf.get.residuals(fit(simulate(300, rng=seed))).to_numpy())
+        inside.append(table["observed"].between(table["low"], table["high"]).mean())
+    assert np.mean(inside) > 0.93
+
+
 def test_heavy_tails_leave_the_envelope():
     mdata = fit(simulate(likelihood="student_t"), likelihood="gaussian")
     ax = mf.pl.qq(mdata, "rna", show=False)

@@ -30,8 +30,8 @@ def qq(
 ) -> Any:
     """Plot the quantiles of the leave-one-out residuals against those of the standard normal distribution.
 
-    If the model is right, each point lies in its envelope about 95% of the time. With many entries the envelope is
-    narrow, so judge a departure by its size. Ends that bend away from the line are tails too heavy for the family.
+    If the model is right, each point lies in its envelope at least 95% of the time. With many entries the envelope
+    is narrow, so judge a departure by its size. Ends that bend away from the line are tails too heavy for the family.
 
     Parameters
     ----------

@@ -18,7 +18,7 @@ from .._stats import residual_profiles as profiles
 from ._figure import GREY, INK, LEGEND_ROWS, check_positive, colors, label, longest, note, panel, side_legend
 
 EXACT_ENTRIES, OTHER_ENTRIES = 2**21, 2**19
-FEWEST_CELLS, MOST_CELLS = 100, 20_000
+FEWEST_CELLS, MOST_CELLS = 100, 5000
 CELLS_PER_GROUP = 5
 MOST_DOTS = 4000
 NORMAL_LIMIT = 1.96
