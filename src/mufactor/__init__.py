@@ -6,8 +6,10 @@ from typing import Any
 from . import datasets, get, pl, tl
 from ._model.estimator import FactorModel
 from ._model.families import Censored
+from ._model.structure import IdentificationWarning
+from ._stats.latent_class_model import LatentClassModel
 
-__all__ = ["Censored", "FactorModel", "datasets", "get", "pl", "tl"]
+__all__ = ["Censored", "FactorModel", "IdentificationWarning", "LatentClassModel", "datasets", "get", "pl", "tl"]
 __version__ = version("mufactor")
 
 

@@ -37,7 +37,7 @@ class PassSums(NamedTuple):
     zeta: list[np.ndarray]
     covariance: list[np.ndarray]
     objective: float
-    n_observed: np.ndarray
+    n_densities: np.ndarray
     precision: ByGroup
     modalities: tuple[ModalitySums, ...]
 
@@ -235,7 +235,7 @@ class _BlockSums:
             )
             for terms in cell_pass.terms
         ]
-        self.n_observed = [np.zeros(len(terms.slopes)) for terms in cell_pass.terms]
+        self.n_densities = [np.zeros(len(terms.slopes)) for terms in cell_pass.terms]
 
     def add(self, tile: _Tile, step: _CellStep) -> None:
         _, precision, covariance, _, evaluated = step
@@ -247,8 +247,8 @@ class _BlockSums:
             moments, n_latent = packed.outer(tile.regressors), packed.order(covariance)
             latent = packed.positions(tile.regressors.shape[1])[-n_latent:, -n_latent:][packed.triangle(n_latent)]
             moments[latent] += covariance
-        for sums, n_observed, part, (sites, deviation) in zip(
-            self.sums, self.n_observed, tile.parts, evaluated, strict=True
+        for sums, n_densities, part, (sites, deviation) in zip(
+            self.sums, self.n_densities, tile.parts, evaluated, strict=True
         ):
             if len(part.cells) == 0:
                 continue
@@ -259,7 +259,7 @@ class _BlockSums:
                 sums.by_sample.sums[place, 0] += weighted[0]
                 sums.by_sample.sums[place, 2] += regressors[run, 0] @ response[run]
                 sums.by_sample.sums[place, 3:] += weighted[1:]
-            n_observed += sites.n_observed
+            n_densities += sites.n_densities
             if self.cell_pass.for_update:
                 rows, own = _distinct_rows(sites.weight), moments[:, part.cells]
                 sums.gram[...] += (own if len(rows) > 1 else own.sum(axis=1, keepdims=True)) @ rows
@@ -270,7 +270,7 @@ class _BlockSums:
         for sums, terms in zip(self.sums, self.cell_pass.terms, strict=True):
             rows = sums.by_sample.sums
             rows[:, 1] = rows[:, 2] - np.einsum("sdp,pd->sp", rows[:, 3:], terms.slopes)
-        return np.concatenate(self.n_observed), ByGroup(self.samples, self.precision), tuple(self.sums)
+        return np.concatenate(self.n_densities), ByGroup(self.samples, self.precision), tuple(self.sums)
 
 
 def limit_steps(steps: np.ndarray, loadings: np.ndarray) -> np.ndarray:

@@ -64,12 +64,20 @@ class Effects:
         new, order, known = Effects.of(posterior), np.argsort(features), posterior.problem.known
         by_feature = {name: getattr(new, name)[:, order] for name in ("donor_offsets", "offsets", "eta_variance")}
         new = replace(new, **by_feature)
-        if known is not None:
-            seen = known.donor_is_known
-            donor = self._match(posterior.problem.hierarchy)[0][seen]
-            for name in ("donor_location", "donor_offsets", "donor_score_covariance"):
-                getattr(new, name)[seen] += getattr(self, name)[donor]
+        seen = np.zeros(len(new.donor_labels), dtype=bool) if known is None else known.donor_is_known
+        donor = self._match(posterior.problem.hierarchy)[0][seen]
+        for name in ("donor_location", "donor_offsets", "donor_score_covariance"):
+            getattr(new, name)[seen] += getattr(self, name)[donor]
+        new.donor_score_covariance[~seen] += self._error_of_axes(new.donor_scores[~seen])
         return new
+
+    def _error_of_axes(self, scores: np.ndarray) -> np.ndarray:
+        """Find what a new donor's mean score inherits from the fit: its origin rests on J donors, its scale on N cells."""
+        products = scores[:, :, None] * scores[:, None, :]
+        of_scale = products + np.trace(products, axis1=1, axis2=2)[:, None, None] * np.eye(scores.shape[1])
+        return self.donor_score_covariance.mean(axis=0) / len(self.donor_labels) + of_scale / (
+            4 * self.sample_sizes.sum()
+        )
 
     def known(self, problem: Problem, features: np.ndarray) -> KnownEffects:
         """Look up a problem's donors and samples. `features` are its features' positions among the fitted ones."""

@@ -86,7 +86,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
 
     __metadata_request__fit: ClassVar = _ROUTED
     __metadata_request__transform: ClassVar = _ROUTED
-    __metadata_request__score: ClassVar = _ROUTED
+    # `Pipeline.score` always routes `sample_weight`, even when it is None.
+    __metadata_request__score: ClassVar = _ROUTED | {"sample_weight": None}
 
     def __init__(
         self,
@@ -263,11 +264,12 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         return self
 
     def _refit(
-        self, X: Any, metadata: Metadata, start: np.ndarray | None = None, **changes: Any
+        self, X: Any, metadata: Metadata, start: np.ndarray | None = None, *, warm: bool = True, **changes: Any
     ) -> tuple[Self, Posterior]:
-        """Fit a copy to other cells, from this fit's parameters and these scores, with the same features and design."""
+        """Fit a copy with the same features and design to other cells. If `warm`, start from this fit and `start`."""
         model = clone(self).set_params(**changes)
-        fitted, posterior = fit.refit(self._fitted, self._align(X, reset=False), metadata, model.get_params(), start)
+        inputs = self._align(X, reset=False)
+        fitted, posterior = fit.refit(self._fitted, inputs, metadata, model.get_params(), start, warm)
         return model._adopt(fitted), posterior
 
     def _infer(self, X: Any, metadata: Metadata, *, reuse: bool = True, start: np.ndarray | None = None) -> Posterior:

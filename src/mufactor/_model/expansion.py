@@ -11,9 +11,9 @@ import numpy as np
 
 from . import packed
 from .donor_posterior import fold_blocks
-from .hierarchy import constant_within, mean_by
+from .hierarchy import mean_by
 from .parameters import Parameters
-from .priors import COEFFICIENT_SD, LOADING_SD, SMALLEST_SPREAD, LevelPrior, Prior
+from .priors import COEFFICIENT_SD, LOADING_SD, SMALLEST_CENTRE, LevelPrior, Prior
 from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries
@@ -30,8 +30,7 @@ class Expansion:
         self.free = self.foldable | structure.latent_columns
         self.sample_design = mean_by(hierarchy.sample_of_cell, design, hierarchy.n_samples)
         self.donor_design = mean_by(hierarchy.donor_of_cell, design, hierarchy.n_donors)
-        self.of_samples = constant_within(hierarchy.sample_of_cell, design, hierarchy.n_samples)
-        self.of_donors = constant_within(hierarchy.donor_of_cell, design, hierarchy.n_donors)
+        self.of_samples, self.of_donors = problem.of_samples, problem.of_donors
 
     def __call__(
         self, parameters: Parameters, summaries: Summaries, prior: Prior
@@ -44,23 +43,28 @@ class Expansion:
         cell_shift, cell_squares = _regress(summaries.cell_moments, np.flatnonzero(self.free), factors, n_design)
         shift, location, basis = cell_shift[:, :n_design].copy(), donors.location, np.eye(n_latent)
         sample_covariance, donor_covariance = parameters.sample_covariance.copy(), parameters.donor_covariance.copy()
-        levels = []
 
         if hierarchy.has_samples:
             curvature = fold_blocks(donors.sample_curvature, n_latent)
             moments = _moments(self.sample_design, donors.sample_location, sample_covariance, curvature)
             slopes, squares = _regress(moments, np.flatnonzero(self.free & self.of_samples), factors, n_design)
-            sample_covariance[square] = _shrunk(squares, hierarchy.n_samples, phi, prior.sample, np.vdot(sample_covariance[square], curvature[square]))
+            sample_covariance[square] = _shrunk(
+                squares, hierarchy.n_samples, phi, prior.sample, np.vdot(sample_covariance[square], curvature[square])
+            )
             shift += slopes[:, :n_design]
             location = location - self.sample_design @ slopes[:, :n_design].T
-            levels.append((prior.sample, sample_covariance[square]))
         if hierarchy.has_donors:
             moments = _moments(self.donor_design, donors.donor_location, donor_covariance, donors.donor_curvature)
             own_slopes, own_squares = _regress(moments, np.flatnonzero(self.foldable & self.of_donors), own, n_design)
             predictors = np.r_[np.flatnonzero(self.free & self.of_donors), n_design + np.r_[own]]
             slopes, squares = _regress(moments, predictors, factors, n_design)
-            donor_covariance[square] = _shrunk(squares, hierarchy.n_donors, phi, prior.donor, np.vdot(donor_covariance[square], donors.donor_curvature[square]))
-            levels.append((prior.donor, donor_covariance[square]))
+            donor_covariance[square] = _shrunk(
+                squares,
+                hierarchy.n_donors,
+                phi,
+                prior.donor,
+                np.vdot(donor_covariance[square], donors.donor_curvature[square]),
+            )
             # u_j's regression on the donor factors goes into Γ, through the basis.
             carry = np.eye(n_latent) + slopes[:, n_design:]
             donor_shift = slopes[:, :n_design] + carry @ own_slopes[:, :n_design]
@@ -70,7 +74,7 @@ class Expansion:
             count = hierarchy.n_donors * np.eye(len(own_squares)) + prior.strength * gamma.T @ gamma / COEFFICIENT_SD**2
             basis[:, own] = carry[:, own] @ packed.root(_ratio(own_squares, count, np.eye(len(count))))
 
-        expanded_phi = self._cell_covariance(parameters, cell_squares, prior, levels)
+        expanded_phi = self._cell_covariance(parameters, cell_squares, prior)
         basis[square] = _standard_basis(expanded_phi, structure.n_programs)
         cell_covariance = parameters.cell_covariance.copy()
         cell_covariance[square] = expanded_phi
@@ -86,9 +90,7 @@ class Expansion:
         folded.donor_covariance[own, own] = np.eye(structure.n_donor_factors)
         return folded, basis, cell_shift[:, :n_design], location
 
-    def _cell_covariance(
-        self, parameters: Parameters, squares: np.ndarray, prior: Prior, levels: list[tuple[LevelPrior, np.ndarray]]
-    ) -> np.ndarray:
+    def _cell_covariance(self, parameters: Parameters, squares: np.ndarray, prior: Prior) -> np.ndarray:
         """Estimate Cov ζ, with the pull of the priors that are stated in its units."""
         n_factors = self.structure.n_factors
         phi, loadings = (
@@ -96,10 +98,15 @@ class Expansion:
             parameters.loadings[prior.discrete, :n_factors],
         )
         count = self.problem.n_cells * phi + prior.strength * phi @ loadings.T @ loadings @ phi / LOADING_SD**2
-        for level, covariance in levels:
+        for level, covariance in (
+            (prior.sample, parameters.sample_covariance),
+            (prior.donor, parameters.donor_covariance),
+        ):
             if level.location_df:
                 squares = squares + level.location_df * phi
-                count = count + level.location_df * level.spread * phi @ np.linalg.solve(covariance, phi)
+                count = count + level.location_df * level.spread * phi @ np.linalg.solve(
+                    covariance[:n_factors, :n_factors], phi
+                )
         return _ratio(squares, count, phi)
 
 
@@ -127,11 +134,11 @@ def _shrunk(squares: np.ndarray, count: int, phi: np.ndarray, prior: LevelPrior,
     """Update a level's covariance. `informed` counts how many of its u the data determine, rather than the prior."""
     if not prior.location_df:
         return squares / count
-    # Solve for the spread first. It would follow the covariance only slowly.
+    # The spread follows the covariance, so the share that the data leave undetermined is moved by a scoring step.
     excess = np.trace(np.linalg.solve(phi, squares)) / prior.spread - count * len(phi)
-    factor = max(1 + np.clip(excess / max(informed, 1e-9), -0.5, 1), SMALLEST_SPREAD / prior.spread)
-    covariance = squares + prior.location_df * prior.spread * phi
-    return covariance * (factor * prior.spread * len(phi) / np.trace(np.linalg.solve(phi, covariance)))
+    factor = np.clip(max(1 + excess / max(informed, 1e-9), SMALLEST_CENTRE / prior.spread), 0.5, 2)
+    total = count + prior.location_df
+    return (squares + prior.location_df * prior.spread * phi) / total * factor ** (1 - informed / len(phi) / total)
 
 
 def _ratio(squares: np.ndarray, count: np.ndarray, current: np.ndarray) -> np.ndarray:

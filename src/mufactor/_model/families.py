@@ -39,7 +39,8 @@ class Sites(NamedTuple):
     gradient: np.ndarray
     weight: np.ndarray
     slopes: Slopes
-    n_observed: Any = None
+    n_densities: Any = None
+    """How many of a feature's entries have a density, which depends on its units."""
 
 
 class Total:
@@ -66,11 +67,11 @@ class Family:
         """Evaluate (cells, features) entries. Those that are NaN get no gradient and no weight."""
         missing = np.isnan(y)
         if not missing.any():
-            return self._sites(y, mean, variance, noise, Total(None, len(y)))._replace(n_observed=len(y))
+            return self._sites(y, mean, variance, noise, Total(None, len(y)))._replace(n_densities=len(y))
         seen = (~missing).astype(y.dtype)
         total = Total(seen, len(y))
         sites = self._sites(np.where(missing, 0, y), mean, variance, noise, total)
-        return sites._replace(gradient=sites.gradient * seen, weight=sites.weight * seen, n_observed=total.count)
+        return sites._replace(gradient=sites.gradient * seen, weight=sites.weight * seen, n_densities=total.count)
 
     def _sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise, total: Total) -> Sites:
         raise NotImplementedError
@@ -162,6 +163,10 @@ class CensoredGaussian(Gaussian):
     def side(self, y: np.ndarray) -> np.ndarray:
         """-1 at the lower limit, 1 at the upper, and 0 between them."""
         return (y >= self.upper.astype(y.dtype)).astype(np.int8) - (y <= self.lower.astype(y.dtype))
+
+    def sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise) -> Sites:
+        sites = super().sites(y, mean, variance, noise)
+        return sites._replace(n_densities=sites.n_densities - np.count_nonzero(self.side(y), axis=0))
 
     def _sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise, total: Total) -> Sites:
         residual = y - mean

@@ -120,13 +120,7 @@ def fit(inputs: Mapping[str, Aligned], metadata: Metadata, options: Mapping[str,
     schema, problem = Schema.learn(inputs, metadata, hierarchy, options)
     layout = _lay_out(schema, problem, programs, pairs, options)
     memory.check(problem, layout.structure)
-    rng = np.random.default_rng(options["random_state"])
-    if problem.is_exact:
-        exact = ExactEngine(problem)
-        return _finish(exact, layout, State(gaussian_start(exact, layout.structure, rng)), options)
-    general = GeneralEngine(problem, layout.structure.n_varying)
-    means = schema.stacked("input_mean")[schema.used]
-    return _finish(general, layout, general_start(general, layout.structure, means, rng), options)
+    return _from_nothing(problem, layout, options)
 
 
 def refit(
@@ -135,17 +129,30 @@ def refit(
     metadata: Metadata,
     options: Mapping[str, Any],
     start: np.ndarray | None,
+    warm: bool,
 ) -> tuple[Fit, Posterior]:
-    """Fit the same features, families and design to other cells, starting from an earlier fit."""
-    problem, parameters = earlier._pose(inputs, metadata, reuse=True)
-    if len(problem.modalities) > len(earlier.layout.schema.modalities) or not problem.observed.any(axis=0).all():
+    """Fit the same features, families and design to other cells, starting from the earlier fit if `warm`."""
+    seen, parameters = earlier._pose(inputs, metadata, reuse=True)
+    problem, layout = replace(seen, known=None), earlier.layout
+    if len(problem.modalities) > len(layout.schema.modalities) or not problem.observed.any(axis=0).all():
         raise ValueError("A refit needs some values of every fitted feature.")
+    if not warm:
+        return _from_nothing(problem, layout, options)
     if problem.is_exact:
-        return _finish(ExactEngine(replace(problem, known=None)), earlier.layout, State(parameters), options)
-    n_varying = earlier.layout.structure.n_varying
-    state = GeneralEngine(problem, n_varying).initial_state(parameters, start)
-    engine = GeneralEngine(replace(problem, known=None), n_varying)
-    return _finish(engine, earlier.layout, engine.infer(state, tol=0.03)[0], options)
+        return _finish(ExactEngine(problem), layout, State(parameters), options)
+    state = GeneralEngine(seen, layout.structure.n_varying).initial_state(parameters, start)
+    engine = GeneralEngine(problem, layout.structure.n_varying)
+    return _finish(engine, layout, engine.infer(state, tol=0.03)[0], options)
+
+
+def _from_nothing(problem: Problem, layout: Layout, options: Mapping[str, Any]) -> tuple[Fit, Posterior]:
+    rng = np.random.default_rng(options["random_state"])
+    if problem.is_exact:
+        exact = ExactEngine(problem)
+        return _finish(exact, layout, State(gaussian_start(exact, layout.structure, rng)), options)
+    general = GeneralEngine(problem, layout.structure.n_varying)
+    means = layout.schema.stacked("input_mean")[layout.schema.used]
+    return _finish(general, layout, general_start(general, layout.structure, means, rng), options)
 
 
 def _n_cells(inputs: Mapping[str, Aligned]) -> int:

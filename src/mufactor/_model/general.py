@@ -16,7 +16,7 @@ from . import packed
 from .cell_pass import CellPass, ModalitySums, PassSums, limit_steps
 from .donor_posterior import DonorPosterior, Evidence
 from .families import Slopes
-from .hierarchy import constant_within, mean_by
+from .hierarchy import mean_by
 from .parameters import Parameters
 from .posterior import Posterior
 from .problem import Problem
@@ -39,7 +39,7 @@ class GeneralEngine:
         hierarchy = problem.hierarchy
         self.blocks = problem.blocks.sorted_by(hierarchy.sample_of_cell)
         self.sample_design = mean_by(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)
-        self.varying = np.flatnonzero(~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples))
+        self.varying = np.flatnonzero(~problem.of_samples)
         self.design_deviations = (problem.design - self.sample_design[hierarchy.sample_of_cell])[:, self.varying]
         # Single precision doubles the speed. Its rounding averages out only over many moderate counts.
         single = problem.n_cells * problem.n_features > 2**19 and max(m.count_size for m in problem.modalities) < 5000
@@ -173,7 +173,7 @@ class GeneralEngine:
                 + np.linalg.slogdet(coupling.widen)[1].sum()
             )
         )
-        objective -= sums.n_observed @ np.log(problem.scale)
+        objective -= sums.n_densities @ np.log(problem.scale)
 
         _, location, offsets = state.means
         shift = donors.mean[:, 0] - self.sample_design @ parameters.latent_coefficients.T - location

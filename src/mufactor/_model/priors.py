@@ -9,14 +9,14 @@ import numpy as np
 from .families import NegativeBinomial
 from .hierarchy import mean_by
 from .parameters import Parameters
-from .problem import Problem
 from .structure import Structure
+from .summaries import Summaries
 
 OFFSET_DF = 4.0
 PSI_DF, PSI_SHARE = 1.0, 0.25
 LOG_ALPHA_SD = 1.5
 LOADING_SD, COEFFICIENT_SD = 3.0, 10.0
-SMALLEST_SPREAD = 1e-5
+SMALLEST_CENTRE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,15 @@ class LevelPrior:
     location_df: float
     spread: float
     """The multiple of Cov ζ that the covariance of u is drawn toward."""
+    spent: np.ndarray
+    """Degrees of freedom to take from each τ², so that it isn't too small where donors are few."""
 
 
 class Prior:
     """`strength` multiplies every prior's weight: 0 is maximum likelihood, and 1 the default."""
 
-    def __init__(
-        self, problem: Problem, structure: Structure, strength: float, parameters: Parameters
-    ) -> None:
+    def __init__(self, structure: Structure, strength: float, summaries: Summaries) -> None:
+        problem, parameters = summaries.donors.problem, summaries.donors.parameters
         self.structure, self.strength = structure, strength
         self.discrete, self._modality = problem.discrete, problem.modality_of_feature
         has_alpha = np.array([isinstance(modality.family, NegativeBinomial) for modality in problem.modalities])
@@ -44,20 +45,25 @@ class Prior:
         self.psi_df = strength * PSI_DF * ~self.discrete
         self.log_alpha = self.modality_mean(np.log(parameters.dispersion))
         hierarchy = problem.hierarchy
-        self.donor = self._level(parameters, "donor", strength * hierarchy.has_donors)
-        self.sample = self._level(parameters, "sample", strength * hierarchy.has_samples)
+        donors, offsets = summaries.donors, summaries.donors.offsets
+        fixed = structure.fixed_effects(problem)
+        informed = offsets.donor_weight * offsets.shrink
+        spent = _spent(informed, fixed[0], hierarchy.n_donors)
+        self.donor = self._level(parameters, "donor", strength * hierarchy.has_donors, spent)
+        informed = parameters.sample_variance * donors.pair_precision[donors.on_diagonal]
+        spent = _spent(informed, fixed[1], hierarchy.n_samples - hierarchy.n_donors * hierarchy.has_donors)
+        self.sample = self._level(parameters, "sample", strength * hierarchy.has_samples, spent)
 
     def modality_mean(self, values: np.ndarray) -> np.ndarray:
         """Give each feature the mean of its modality."""
         return mean_by(self._modality, values, self._modality[-1] + 1)[self._modality]
 
-    def common_factor(self, change: np.ndarray, information: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-        """Find how much further to move a whole modality's variances, after each has changed by this factor.
+    def centre_step(self, gradient: np.ndarray, information: np.ndarray) -> np.ndarray:
+        """Take a scoring step for the log of a modality's centre, from its features' data alone.
 
-        A prior holds each one near the centre, but the centre follows them, so only the data resist a common move.
+        The prior holds each variance near the centre and the centre follows them, so together they would crawl.
         """
-        speed_up = self.modality_mean(curvature) / np.maximum(self.modality_mean(information), 1e-12)
-        return np.exp(np.clip((np.minimum(speed_up, 300) - 1) * self.modality_mean(np.log(change)), -0.7, 0.7))
+        return np.clip(self.modality_mean(gradient) / np.maximum(self.modality_mean(information), 1e-300), -0.7, 0.7)
 
     def unit(self, parameters: Parameters) -> np.ndarray:
         """What each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
@@ -92,22 +98,31 @@ class Prior:
         total -= self.alpha_precision @ (np.log(psi) - self.log_alpha) ** 2
         for level, name in ((self.donor, "donor"), (self.sample, "sample")):
             if level.offset_df:
-                ratio = level.ratio * self.unit(parameters) / getattr(parameters, f"{name}_variance")
-                total += level.offset_df * (np.log(ratio) - ratio).sum()
+                variance = getattr(parameters, f"{name}_variance")
+                ratio = level.ratio * self.unit(parameters) / variance
+                total += level.offset_df * (np.log(ratio) - ratio).sum() + level.spent @ np.log(variance)
                 relative = level.spread * np.linalg.inv(self._relative_covariance(parameters, name))
                 total += level.location_df * (np.linalg.slogdet(relative)[1] - np.trace(relative))
         return float(total) / 2
 
-    def _level(self, parameters: Parameters, name: str, strength: float) -> LevelPrior:
+    def _level(self, parameters: Parameters, name: str, strength: float, spent: np.ndarray) -> LevelPrior:
         if not strength:
-            return LevelPrior(0, np.zeros(len(self.discrete)), 0, 0)
-        log_ratio = np.log(getattr(parameters, f"{name}_variance") / self.unit(parameters))
-        ratio = np.exp(self.modality_mean(log_ratio))
+            return LevelPrior(0, 0 * spent, 0, 0, 0 * spent)
+        ratio = 1 / self.modality_mean(self.unit(parameters) / getattr(parameters, f"{name}_variance"))
         n_factors = self.structure.n_factors
-        spread = max(np.trace(self._relative_covariance(parameters, name)) / n_factors, SMALLEST_SPREAD)
-        return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread)
+        spread = np.trace(self._relative_covariance(parameters, name)) / n_factors
+        return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread, spent)
 
     def _relative_covariance(self, parameters: Parameters, name: str) -> np.ndarray:
         factors = np.s_[: self.structure.n_factors, : self.structure.n_factors]
         return np.linalg.solve(parameters.cell_covariance[factors], getattr(parameters, f"{name}_covariance")[factors])
 
+
+def _spent(informed: np.ndarray, n_fixed: np.ndarray, n_units: int) -> np.ndarray:
+    """Count what the fixed effects use up, as REML does, and what turns the posterior's mode into its mean.
+
+    `informed` is the share of each unit's offset that its data determine, (units, features).
+    """
+    n_free = np.maximum(n_units - n_fixed, 0.5)
+    kept = n_free / max(n_units, 1)
+    return (1 - kept) * informed.sum(axis=0) + kept * 2 / (n_free + OFFSET_DF) * (informed**2).sum(axis=0)

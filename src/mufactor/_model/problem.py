@@ -11,7 +11,7 @@ import numpy as np
 from . import matrices
 from .blocks import Blocks
 from .families import Family, Gaussian
-from .hierarchy import Hierarchy
+from .hierarchy import Hierarchy, constant_within
 
 
 class Modality(NamedTuple):
@@ -107,6 +107,16 @@ class Problem:
     def discrete(self) -> np.ndarray:
         """Which features are counts or binary."""
         return np.array([modality.family.discrete for modality in self.modalities])[self.modality_of_feature]
+
+    @cached_property
+    def of_donors(self) -> np.ndarray:
+        """Which design columns are constant within donors."""
+        return constant_within(self.hierarchy.donor_of_cell, self.design, self.hierarchy.n_donors)
+
+    @cached_property
+    def of_samples(self) -> np.ndarray:
+        """Which design columns are constant within samples."""
+        return constant_within(self.hierarchy.sample_of_cell, self.design, self.hierarchy.n_samples)
 
     @cached_property
     def patterns(self) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MEMORY = 8
 PATIENCE = 3
+PROGRESS_DELAY = 3
 
 
 class State(NamedTuple):
@@ -64,17 +65,19 @@ def solve(
     threshold = tol * problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
     gains: deque[float] = deque(maxlen=PATIENCE)
     state, summaries = engine.summarise(start)
-    prior = Prior(problem, structure, strength, state.parameters)
+    prior = Prior(structure, strength, summaries)
     proposed, objectives, converged = start, [summaries.objective], False
-    with tqdm(desc="Fitting", unit=" steps", delay=3, leave=False, disable=not progress) as bar:
+    with tqdm(desc="Fitting", unit=" steps", delay=PROGRESS_DELAY, leave=False, disable=not progress) as bar:
         while not converged and len(objectives) <= max_iter:
             before, old_prior = state.parameters, prior
             stepped = engine.advance(state, summaries, update(before, summaries, prior))
             for proposed in anderson.proposals(proposed, stepped, summaries):  # noqa: B020
                 state, summaries = engine.summarise(proposed)
-                prior = Prior(problem, structure, strength, state.parameters)
+                prior = Prior(structure, strength, summaries)
                 # The priors' centres move with the parameters, so the step is judged under both and averaged.
-                gain = sum(own.log_density(state.parameters) - own.log_density(before) for own in (old_prior, prior)) / 2
+                gain = (
+                    sum(own.log_density(state.parameters) - own.log_density(before) for own in (old_prior, prior)) / 2
+                )
                 if (gain := gain + summaries.objective - objectives[-1]) >= -threshold / 10:
                     break
             if not np.isfinite(gain):

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import structural_rank
 
 from .design import LATENT, Design
-from .hierarchy import constant_within, mean_by
+from .hierarchy import mean_by
 from .labels import listing
 from .problem import Problem
 
@@ -94,6 +94,16 @@ class Structure:
             )
         return structure
 
+    def fixed_effects(self, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+        """Count each feature's slopes that are estimated from the donors' means, and from the samples'."""
+        fixed, of_donors = (
+            self.slope_mask[:, : len(self.latent_columns)],
+            problem.of_donors & problem.hierarchy.has_donors,
+        )
+        return fixed[:, of_donors].sum(axis=1) + self.n_donor_factors, fixed[:, problem.of_samples & ~of_donors].sum(
+            axis=1
+        )
+
     def count_parameters(self, problem: Problem, n_pairs: int) -> int:
         """Count the free parameters of a Gaussian model, less those that rotation leaves undetermined."""
         hierarchy, n_factors = problem.hierarchy, self.n_factors
@@ -120,7 +130,7 @@ def most_factors(problem: Problem, noise: str) -> int:
     n_variances = noise_groups(problem, noise).max() + 1
     factors = np.arange(min(n_features, 2000))
     by_features = factors[n_features * factors - _pairs(factors) + n_variances <= _pairs(n_features + 1)].max()
-    n_varying = (~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)).sum()
+    n_varying = (~problem.of_samples).sum()
     by_cells = problem.observed.any(axis=1).sum() - hierarchy.n_samples - n_varying - 1
     return int(max(min(by_features, by_cells), 0))
 
@@ -164,7 +174,7 @@ def _check_levels(problem: Problem, design: Design, n_donor_factors: int) -> Non
     levels = [("donor", hierarchy.donor_of_cell, hierarchy.n_donors)] if hierarchy.has_donors else []
     levels += [("sample", hierarchy.sample_of_cell, hierarchy.n_samples)] if hierarchy.has_samples else []
     for kind, unit_of_cell, n_units in levels:
-        columns = np.flatnonzero(constant_within(unit_of_cell, problem.design, n_units))
+        columns = np.flatnonzero(problem.of_donors if kind == "donor" else problem.of_samples)
         spare = n_units - np.linalg.matrix_rank(mean_by(unit_of_cell, problem.design[:, columns], n_units))
         if spare < 1:
             raise ValueError(

@@ -12,7 +12,7 @@ from .donor_posterior import DonorPosterior
 from .expansion import Expansion
 from .families import StudentT
 from .parameters import Parameters
-from .priors import Prior
+from .priors import SMALLEST_CENTRE, Prior
 from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries, WithinSums
@@ -78,39 +78,31 @@ class Updater:
         return change
 
     def _variances(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> dict[str, np.ndarray]:
-        """Multiply each variance by the ratio of the two sides of its stationarity condition."""
-        donors, unit = summaries.donors, prior.unit(parameters)
+        """Compare the squared whitened residuals of the samples' means with what the variances lead one to expect."""
+        donors, hierarchy, variances = summaries.donors, self.problem.hierarchy, {}
         offsets, whitened = donors.offsets, donors.offsets.whiten(donors.residual)
         sample_spread, donor_spread = donors.fitted_spread()
         observed, expected = whitened**2 + offsets.weight**2 * sample_spread, donors.pair_precision[donors.on_diagonal]
-        sides = {
-            "sample": (observed, expected),
-            "donor": (
-                offsets.by_donor(whitened) ** 2 + offsets.donor_kept**2 * donor_spread,
-                offsets.donor_weight * offsets.donor_kept,
-            ),
-        }
-        variances = {}
-        for name, level in (("sample", prior.sample), ("donor", prior.donor)):
-            if getattr(self.problem.hierarchy, f"has_{name}s"):
-                old, (top, bottom) = getattr(parameters, f"{name}_variance"), sides[name]
-                curvature = old * bottom.sum(axis=0) + level.offset_df
-                new = (old**2 * top.sum(axis=0) + level.offset_df * level.ratio * unit) / curvature
-                if level.offset_df:
-                    new *= prior.common_factor(new / old, old**2 * (bottom**2).sum(axis=0), curvature)
-                variances[f"{name}_variance"] = np.maximum(new, 1e-12)
+        if hierarchy.has_samples:
+            information = 2 * (donors.pair_precision**2).sum(axis=0) - (expected**2).sum(axis=0)
+            sums = observed.sum(axis=0), expected.sum(axis=0), information
+            variances["sample_variance"] = _offset_variance(parameters, "sample", prior, *sums)
+        if hierarchy.has_donors:
+            squares = offsets.by_donor(whitened) ** 2 + offsets.donor_kept**2 * donor_spread
+            precision = offsets.donor_weight * offsets.donor_kept
+            sums = squares.sum(axis=0), precision.sum(axis=0), (precision**2).sum(axis=0)
+            variances["donor_variance"] = _offset_variance(parameters, "donor", prior, *sums)
 
         gradient, information = prior.dispersion_slopes(parameters)
-        gradient, information = gradient + summaries.slopes[0], information + summaries.slopes[1]
+        gradient = gradient + summaries.slopes[0] + prior.alpha_precision * prior.centre_step(*summaries.slopes[:2])
+        information = information + summaries.slopes[1]
         if self.problem.is_exact:
             noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)
             gradient += ((observed - expected) * noise).sum(axis=0)
             information += (expected * noise).sum(axis=0)
-        change = _pooled_factor(gradient, information, self.structure.noise_groups)
-        common = prior.common_factor(change, information - prior.alpha_precision, information)
-        psi = parameters.dispersion * change * np.where(prior.alpha_precision > 0, common, 1)
-        variances["dispersion"] = np.where(self.problem.discrete, np.clip(psi, *ALPHA_RANGE), np.clip(psi, *PSI_RANGE))
-        return variances
+        psi = parameters.dispersion * _pooled_factor(gradient, information, self.structure.noise_groups)
+        psi = np.where(self.problem.discrete, np.clip(psi, *ALPHA_RANGE), np.clip(psi, *PSI_RANGE))
+        return variances | {"dispersion": psi}
 
     def _df(self, parameters: Parameters, summaries: Summaries) -> np.ndarray:
         if not any(isinstance(modality.family, StudentT) for modality in self.problem.modalities):
@@ -118,6 +110,17 @@ class Updater:
         slopes = summaries.slopes
         factor = _pooled_factor(slopes.df, slopes.df_information, self.problem.modality_of_feature)
         return np.clip(parameters.df * np.clip(factor, 0.6, 1.5), *DF_RANGE)
+
+
+def _offset_variance(
+    parameters: Parameters, name: str, prior: Prior, observed: np.ndarray, expected: np.ndarray, information: np.ndarray
+) -> np.ndarray:
+    """Multiply τ² or ω² by the ratio of the two sides of its stationarity condition."""
+    old, level = getattr(parameters, f"{name}_variance"), getattr(prior, name)
+    count = old * expected - level.spent
+    centre = level.ratio * np.exp(prior.centre_step(old * observed - count, old**2 * information))
+    squares = old**2 * observed + level.offset_df * np.maximum(centre, SMALLEST_CENTRE) * prior.unit(parameters)
+    return np.maximum(squares / (count + level.offset_df), 1e-12)
 
 
 def _pooled_factor(gradient: np.ndarray, information: np.ndarray, groups: np.ndarray) -> np.ndarray:

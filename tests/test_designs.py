@@ -1,0 +1,304 @@
+"""Donors, samples, covariates, programs and projection, against simulated truth."""
+
+import anndata
+import mudata
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import centred, recovery, rotated_truth
+from scipy.linalg import orthogonal_procrustes
+
+import mufactor as mf
+
+
+def test_score_intervals_cover_the_truth():
+    covered = []
+    for seed in range(10):
+        mdata = mf.datasets.simulate(1500, {"rna": 100, "adt": 20}, n_factors=4, missing=0.3, rng=seed)
+        mf.tl.factor(mdata, 4, donor_key="donor")
+        scores = mdata.obsm["X_factor"]
+        errors = centred(scores) - rotated_truth(scores, mdata.obsm["true_scores"])
+        covered.append(np.mean(np.abs(errors) < 1.96 * np.sqrt(mdata.obsm["factor_variance"])))
+    assert 0.93 < np.mean(covered) < 0.97
+
+
+def test_intervals_for_new_donors_hold_with_fewer_donors_than_factors():
+    covered = []
+    for seed in range(3):
+        mdata = mf.datasets.simulate(4800, {"rna": 300}, n_factors=15, n_donors=24, rng=seed)
+        is_reference = (mdata.obs["donor"].cat.codes < 8).to_numpy()
+        reference, query = mdata[is_reference].copy(), mdata[~is_reference].copy()
+        mf.tl.factor(reference, 15, donor_key="donor")
+        mf.tl.project(query, reference)
+        scores, truth = reference.obsm["X_factor"], reference.obsm["true_scores"]
+        mapped = (query.obsm["true_scores"] - truth.mean(axis=0)) @ orthogonal_procrustes(
+            centred(truth), centred(scores)
+        )[0]
+        means = pd.DataFrame(mapped + scores.mean(axis=0)).groupby(query.obs["donor"].astype(str).to_numpy()).mean()
+        errors = mf.get.donor_scores(query) - means.set_axis(reference.uns["factor"]["factor_names"], axis=1)
+        covered.append(np.mean(errors.abs() < 1.96 * np.sqrt(mf.get.donor_scores(query, variance=True))))
+    assert np.mean(covered) >= 0.88
+
+
+def test_moderation_keeps_donor_variances_off_zero():
+    mdata = mf.datasets.simulate(300, {"rna": 100}, n_factors=2, n_donors=5, offset_sd=0.12)
+    moderated, plain = (
+        mf.tl.factor(mdata, 2, donor_key="donor", moderate=moderate, tol=1e-7, copy=True).var["factor_donor_var"]
+        for moderate in (True, False)
+    )
+    assert (plain < 1e-3).mean() > 0.2
+    assert moderated.min() > 1e-3 and np.median(moderated) == pytest.approx(0.12**2, rel=0.6)
+
+
+def test_nested_variances_are_recovered():
+    mdata = mf.datasets.simulate(4000, {"rna": 60}, n_factors=2, n_donors=40, samples_per_donor=3, offset_sd=0.4)
+    mf.tl.factor(mdata, 2, donor_key="donor", sample_key="sample")
+    model = mf.get.model(mdata)
+    assert len(model.fit_.effects.sample_labels) == 120
+    assert model.donor_variance_.mean() == pytest.approx(0.16, rel=0.12)
+    assert model.sample_variance_.mean() == pytest.approx(0.04, rel=0.12)
+    assert np.trace(model.donor_covariance_) / 2 == pytest.approx(0.25, rel=0.4)
+    assert np.trace(model.sample_covariance_) / 2 == pytest.approx(0.09, rel=0.4)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "negative_binomial"])
+def test_donor_factors_are_recovered(likelihood):
+    rng = np.random.default_rng(0)
+    donors, own, gamma = np.repeat(np.arange(40), 30), rng.normal(size=40), rng.normal(0, 0.4, 50)
+    eta = rng.normal(size=(1200, 2)) @ rng.normal(0, 0.4, (2, 50)) + np.outer(own, gamma)[donors]
+    values = rng.normal(eta) if likelihood == "gaussian" else rng.poisson(np.exp(eta + 0.5))
+    adata = anndata.AnnData(values, obs=pd.DataFrame({"donor": donors}).rename(index=str))
+    mf.tl.factor(adata, 2, donor_key="donor", n_donor_factors=1, size_factor_key=False)
+    assert abs(np.corrcoef(mf.get.donor_scores(adata)["DonorFactor1"], own)[0, 1]) > 0.97
+    assert abs(np.corrcoef(adata.varm["factor_donor_loadings"][:, 0], gamma)[0, 1]) > 0.97
+    assert mf.get.variance_explained(adata)["DonorFactor1"].item() > 0.05
+
+
+def programs_of(mdata, n_programs, n_factors):
+    """Make the first factors load only on their own genes, and name those."""
+    for modality in mdata.mod.values():
+        loadings = modality.varm["true_loadings"]
+        stray = (
+            loadings
+            * (np.arange(n_factors) < n_programs)
+            * (np.arange(len(loadings))[:, None] % n_factors != np.arange(n_factors))
+        )
+        modality.X -= (
+            pd.DataFrame(mdata.obsm["true_scores"], mdata.obs_names).loc[modality.obs_names] @ stray.T
+        ).to_numpy()
+    names = [modality.var_names for modality in mdata.mod.values()]
+    return {f"set/{k}": [name for own in names for name in own[k::n_factors]] for k in range(n_programs)}
+
+
+def test_everything_together_is_saved_reloaded_and_projected(tmp_path):
+    mdata = mf.datasets.simulate(
+        2400, {"rna": 80, "adt": 20}, n_factors=4, n_donors=12, samples_per_donor=2, missing=0.3, effect=1
+    )
+    programs, rng = programs_of(mdata, 2, 4), np.random.default_rng(0)
+    mdata.obs["batch"], slopes = rng.choice(["a", "b", "c"], 2400), rng.normal(0, 0.5, 80)
+    mdata["rna"].X += np.outer(mdata.obs["batch"] == "b", slopes)
+    mdata["adt"].obs["background"] = rng.normal(5, 2, mdata["adt"].n_obs)
+    mdata["adt"].X += 0.3 * mdata["adt"].obs[["background"]].to_numpy()
+    is_new = mdata.obs["donor"].isin(["donor1", "donor2"]).to_numpy()
+    reference, query = mdata[~is_new].copy(), mdata[is_new].copy()
+    options = {"covariates": {"rna": "~ batch", "adt": "~ batch + background"}, "latent_covariates": "~ condition"}
+    mf.tl.factor(reference, 2, donor_key="donor", sample_key="sample", programs=programs, **options)
+    reference.write(tmp_path / "fit.h5mu")
+    reference = mudata.read_h5mu(tmp_path / "fit.h5mu")
+
+    assert list(mf.get.scores(reference)) == ["set/0", "set/1", "Factor1", "Factor2"]
+    assert set(mf.get.loadings(reference).loc["set/0"].loc[lambda row: row != 0].index) == set(programs["set/0"])
+    coefficients = mf.get.coefficients(reference)
+    assert np.abs(coefficients.loc["rna", "batch[T.b]"] - slopes).mean() < 0.07
+    assert coefficients.loc["adt", "background"].mean() == pytest.approx(0.3, abs=0.02)
+    assert (coefficients.loc["rna", "background"] == 0).all()
+    assert mf.get.coefficients(reference, latent=True).loc["set/0"].item() == pytest.approx(1, abs=0.3)
+    shares = mf.get.variance_explained(reference)
+    assert list(shares)[4:] == ["shared", "covariates", "latent_covariates", "samples", "donors", "residual"]
+    np.testing.assert_allclose(shares.sum(axis=1), 1)
+    model = mf.get.model(reference)
+    assert np.median(model.feature_variance_[20:] / reference["rna"].X.var(axis=0)) == pytest.approx(1, abs=0.05)
+
+    mf.tl.project(query, reference)
+    assert recovery(query.obsm["X_factor"], query.obsm["true_scores"]) > 0.85
+    for same_donors in (False, True):
+        again = mdata[~is_new].copy()
+        mf.tl.project(again, reference, same_donors=same_donors)
+        for slot in ("X_factor", "factor_variance", "X_factor_scaled"):
+            np.testing.assert_allclose(again.obsm[slot], reference.obsm[slot], atol=1e-8)
+        np.testing.assert_allclose(mf.get.donor_scores(again), mf.get.donor_scores(reference), atol=1e-8)
+
+
+def test_counts_work_with_every_term():
+    mdata = mf.datasets.simulate(
+        900, {"rna": 60, "adt": 12}, n_factors=3, samples_per_donor=2, missing=0.3, effect=1.5, mean_count=2,
+        likelihood={"rna": "negative_binomial"},
+    )  # fmt: skip
+    mdata.obs["noise"] = np.random.default_rng(0).normal(size=900)
+    options = {"covariates": "~ noise", "latent_covariates": "~ condition", "residual_links": [("adt1", "adt2")]}
+    programs = {"first": [*mdata["rna"].var_names[::3], *mdata["adt"].var_names[::3]]}
+    mf.tl.factor(mdata, 2, donor_key="donor", sample_key="sample", programs=programs, **options)
+    assert np.corrcoef(mdata.obsm["X_factor"][:, 0], mdata.obsm["true_scores"][:, 0])[0, 1] > 0.85
+    assert mf.get.coefficients(mdata).abs().mean().item() < 0.05
+    again = mdata.copy()
+    mf.tl.project(again, mdata)
+    np.testing.assert_allclose(again.obsm["X_factor"], mdata.obsm["X_factor"], atol=0.02)
+    np.testing.assert_allclose(again.obsm["factor_variance"], mdata.obsm["factor_variance"], rtol=0.01)
+    imputed = mf.tl.impute(mdata, "rna", keep_observed=False)
+    assert imputed.X.mean() == pytest.approx(mdata["rna"].X.mean(), rel=0.05)
+
+
+class TestPrograms:
+    @pytest.fixture
+    def mdata(self):
+        return mf.datasets.simulate(400, {"rna": 30}, n_factors=3)
+
+    def test_decoupler_tables_symbols_and_absent_genes(self, mdata):
+        programs = programs_of(mdata, 2, 3)
+        expected = mf.tl.factor(mdata, 1, programs=programs, copy=True).obsm["X_factor"]
+        mdata["rna"].var["symbol"] = mdata["rna"].var_names.str.upper()
+        rows = [(name, gene.upper(), 1.0) for name, genes in programs.items() for gene in [*genes, "absent"]]
+        with pytest.warns(UserWarning, match="set/0: 'ABSENT'"):
+            mf.tl.factor(
+                mdata, 1, programs=pd.DataFrame(rows, columns=["source", "target", "weight"]), gene_symbols="symbol"
+            )
+        np.testing.assert_allclose(mdata.obsm["X_factor"], expected)
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"programs": {"small": range(3), "large": range(6)}}, "'small' is nested in 'large'"),
+            ({"programs": {"one": [0], "other": range(2, 8)}}, "too few to identify"),
+            ({"programs": {"all": range(30)}}, "leaves out too few"),
+            ({"programs": {"pair": [0, 1], "other": range(2, 8)}, "residual_links": [(0, 1)]}, "only two features"),
+            ({"programs": {"three": range(3)}, "residual_links": [(0, 1)]}, "can't be identified together"),
+            ({"programs": {"donors": range(5)}}, "Rename the program"),
+            ({"residual_links": [(0, 1), (1, 2), (2, 3), (3, 0)]}, "ring"),
+            ({"residual_links": [("rna1", "rna1")]}, "to itself"),
+            ({"residual_links": [("rna1", "rna2")], "noise": "shared"}, "noise='feature'"),
+        ],
+    )
+    def test_unidentified_patterns_are_refused(self, mdata, options, message):
+        with pytest.raises(ValueError, match=message):
+            mf.tl.factor(mdata, 1, **options)
+
+
+def test_a_triangle_of_links_is_recovered():
+    rng = np.random.default_rng(0)
+    covariance = np.eye(12)
+    covariance[:3, :3] = [[1, 0.7, -0.6], [0.7, 1, -0.7], [-0.6, -0.7, 1]]
+    X = np.outer(rng.normal(size=4000), np.ones(12)) + rng.multivariate_normal(np.zeros(12), covariance, 4000)
+    model = mf.FactorModel(1, residual_links=[(0, 1), (0, 2), (1, 2)]).fit(X)
+    np.testing.assert_allclose(model.residual_links_["correlation"], [0.7, -0.6, -0.7], atol=0.04)
+
+
+class TestCovariates:
+    @pytest.fixture
+    def mdata(self):
+        mdata = mf.datasets.simulate(400, {"rna": 30}, n_factors=2)
+        rng = np.random.default_rng(0)
+        mdata.obs = mdata.obs.assign(
+            batch=rng.choice(["a", "b"], 400), depth=rng.uniform(1, 9, 400), lane=rng.integers(3, size=400)
+        )
+        return mdata
+
+    def test_column_types_do_not_matter(self, mdata):
+        expected = mf.tl.factor(mdata, 2, covariates="~ batch + depth", copy=True).obsm["X_factor"]
+        mdata.obs["depth"] = (1e6 * mdata.obs["depth"] + 1e9).astype("Float64")
+        for batch in (
+            pd.Categorical(mdata.obs["batch"], ["unused", "b", "a"]),
+            mdata.obs["batch"].astype("string"),
+            mdata.obs["batch"] == "a",
+        ):
+            mdata.obs["batch"] = batch
+            np.testing.assert_allclose(
+                mf.tl.factor(mdata, 2, covariates="0 + batch + depth", copy=True).obsm["X_factor"], expected, atol=1e-4
+            )
+
+    def test_new_cells_are_encoded_as_the_fitted_ones(self, mdata):
+        mf.tl.factor(mdata, 2, covariates="~ C(lane) + scale(depth):batch + poly(np.log(depth), 2)")
+        few = mdata[(mdata.obs["lane"] == 2) & (mdata.obs["batch"] == "b")].copy()
+        expected = few.obsm["X_factor"].copy()
+        mf.tl.project(few, mdata)
+        np.testing.assert_allclose(few.obsm["X_factor"], expected, atol=1e-8)
+        few.obs["batch"] = "new"
+        with pytest.raises(ValueError, match=r"never saw.*new"):
+            mf.tl.project(few, mdata)
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"covariates": "~ depth + I(2 * depth) + batch"}, r"rank deficient: 'depth', 'I\(2 \* depth\)' depend"),
+            ({"covariates": "~ batch", "latent_covariates": "~ batch"}, "in both"),
+            ({"covariates": "~ donor", "donor_key": "donor"}, "tell all 8 donors apart"),
+            ({"covariates": "~ dept"}, "Nearest: 'depth'"),
+            ({"covariates": "depth ~ batch"}, "one side"),
+            ({"covariates": "~ np.log(lane)"}, "isn't finite"),
+            ({"covariates": "~ open('written', 'w')"}, "isn't allowed"),
+            ({"covariates": "~ I(depth.__class__)"}, "isn't allowed"),
+            ({"n_donor_factors": 1}, "several donors"),
+            ({"n_donor_factors": 7, "donor_key": "donor"}, "at most 6 donor factors"),
+        ],
+    )
+    def test_refusals(self, mdata, options, message):
+        with pytest.raises((ValueError, KeyError), match=message):
+            mf.tl.factor(mdata, 2, **options)
+
+    def test_missing_values_are_refused(self, mdata):
+        mdata.obs.loc["cell3", "depth"] = np.nan
+        with pytest.raises(ValueError, match="'depth' is missing for 1 cells"):
+            mf.tl.factor(mdata, 2, covariates="~ depth")
+
+    def test_a_stored_formula_cannot_run_code(self, mdata, tmp_path):
+        mf.tl.factor(mdata, 2, covariates="~ depth")
+        term = mdata.uns["factor"]["model"]["fit"]["layout"]["schema"]["design"]["terms"]["0"]
+        term["encoder"]["formula"] = f"~ np.save('{tmp_path}/written', depth)"
+        with pytest.raises(ValueError, match="isn't allowed"):
+            mf.tl.project(mdata.copy(), mdata)
+        assert not list(tmp_path.iterdir())
+
+
+class TestProjection:
+    @pytest.fixture
+    def split(self):
+        mdata = mf.datasets.simulate(2400, {"rna": 80, "adt": 15}, n_factors=3, n_donors=24)
+        is_new = (mdata.obs["donor"].cat.codes >= 18).to_numpy()
+        return mf.tl.factor(mdata[~is_new].copy(), 3, donor_key="donor", copy=True), mdata[is_new].copy()
+
+    def test_features_are_matched_by_name(self, split):
+        reference, query = split
+        rna = query["rna"][:, np.random.default_rng(0).permutation(80)[:50]].copy()
+        rna.obs["patient"] = query.obs["donor"]
+        mf.tl.project(rna, reference, donor_key="patient")
+        X = {"rna": rna.to_df().reindex(columns=query["rna"].var_names).to_numpy()}
+        expected = mf.get.model(reference).transform(X, groups=query.obs["donor"])
+        np.testing.assert_allclose(rna.obsm["X_factor"], expected, atol=1e-9)
+        np.testing.assert_array_equal(
+            rna.varm["factor_loadings"], reference["rna"][:, rna.var_names].varm["factor_loadings"]
+        )
+
+        for name, absent in (("adt", np.s_[:]), ("rna", ~query["rna"].var_names.isin(rna.var_names))):
+            imputed = mf.tl.impute(rna, name)
+            errors = ((imputed.X - query[name].X) / np.sqrt(np.maximum(imputed.layers["variance"], 1e-12)))[:, absent]
+            assert 0.93 < np.mean(np.abs(errors) < 1.96) < 0.97
+
+    def test_other_preprocessing_and_other_names_are_refused(self, split):
+        reference, query = split[0], split[1].copy()
+        query["rna"].X = np.rint(np.exp(query["rna"].X))
+        with pytest.raises(ValueError, match="query has whole numbers"):
+            mf.tl.project(query, reference)
+        query["rna"].var_names = "ENSG" + query["rna"].var_names
+        with pytest.raises(ValueError, match="None of the fitted features"):
+            mf.tl.project(query, reference)
+        assert "X_factor" not in query.obsm
+
+
+def test_imputed_intervals_cover_a_missing_modality():
+    mdata = mf.datasets.simulate(3000, {"rna": 80, "adt": 20}, n_factors=3, n_donors=20)
+    truth = mdata["adt"].X.copy()
+    hidden = (np.random.default_rng(0).random(3000) < 0.3) | (mdata.obs["donor"].cat.codes < 4).to_numpy()
+    mdata.mod["adt"] = mdata["adt"][~hidden].copy()
+    mf.tl.factor(mdata, 3, donor_key="donor")
+    imputed = mf.tl.impute(mdata, "adt")
+    covered = np.abs(imputed.X - truth) < 1.96 * np.sqrt(imputed.layers["variance"])
+    assert 0.93 < covered[hidden].mean() < 0.97 and 0.93 < covered[:600].mean() < 0.97

@@ -1,0 +1,210 @@
+import anndata
+import numpy as np
+import pytest
+from helpers import centred, recovery, rotated_truth
+from scipy import special, stats
+from scipy.linalg import orthogonal_procrustes
+
+import mufactor as mf
+from mufactor._model import families
+from mufactor._model.families import Noise
+
+NOISE = Noise(np.array([0.3, 0.8, 1.5]), np.array([3.0, 5.0, 9.0]))
+FAMILIES = {name: kind() for name, kind in families.FAMILIES.items()}
+FAMILIES["censored"] = families.CensoredGaussian(np.array([-0.5, 0, -np.inf]), np.array([1, np.inf, 0.5]))
+
+
+def log_density(name, y, eta, psi, df=None, lower=-np.inf, upper=np.inf):
+    if name == "poisson":
+        return stats.poisson.logpmf(y, np.exp(eta))
+    if name == "negative_binomial":
+        return stats.nbinom.logpmf(y, 1 / psi, 1 / (1 + psi * np.exp(eta)))
+    if name == "bernoulli":
+        return stats.bernoulli.logpmf(y, special.expit(eta))
+    if name == "student_t":
+        return stats.t.logpdf(y, df, eta, np.sqrt(psi))
+    normal = stats.norm(eta, np.sqrt(psi))
+    return np.where(y <= lower, normal.logcdf(y), np.where(y >= upper, normal.logsf(y), normal.logpdf(y)))
+
+
+def entries(name, n_cells=40):
+    rng = np.random.default_rng(0)
+    mean = rng.normal(0.5, 1.5, (n_cells, 3))
+    return FAMILIES[name].sample(mean, NOISE, rng), mean, rng.uniform(0.05, 0.6, mean.shape)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_objective_is_the_log_density(name):
+    y, mean, _ = entries(name)
+    expected = log_density(name, y, mean, *NOISE, **vars(FAMILIES[name])).sum(axis=0)
+    np.testing.assert_allclose(FAMILIES[name].sites(y, mean, 0 * mean, NOISE).objective, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_derivatives_agree_with_finite_differences(name):
+    y, mean, variance = entries(name)
+    y[0, 0] = np.nan
+    direction, step = np.random.default_rng(1).normal(size=y.shape), 1e-5
+
+    def slope(of_mean=0, of_variance=0, of_dispersion=0, of_df=0):
+        def objective(h):
+            noise = Noise(NOISE.dispersion * np.exp(h * of_dispersion), NOISE.df * np.exp(h * of_df))
+            return FAMILIES[name].sites(y, mean + h * of_mean, variance + h * of_variance, noise).objective
+
+        return pytest.approx((objective(step) - objective(-step)) / (2 * step), rel=1e-5, abs=1e-6)
+
+    sites = FAMILIES[name].sites(y, mean, variance, NOISE)
+    assert (sites.gradient * direction).sum(axis=0) == slope(of_mean=direction)
+    assert (-sites.weight * direction / 2).sum(axis=0) == slope(of_variance=direction)
+    assert sites.slopes.dispersion + np.zeros(3) == slope(of_dispersion=1)
+    assert sites.slopes.df + np.zeros(3) == slope(of_df=1)
+    assert (sites.weight >= 0).all() and sites.weight[0, 0] == 0
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_samples_follow_the_cdf(name):
+    y, mean, _ = entries(name, 3000)
+    below, upto = FAMILIES[name].cdf(y, mean, NOISE)
+    uniform = below + np.random.default_rng(2).random(y.shape) * (upto - below)
+    assert stats.kstest(uniform.ravel(), "uniform").pvalue > 0.001
+
+
+def simulate(name, n_cells, n_features, **options):
+    """One modality, and the `likelihood` that matches it."""
+    mdata = mf.datasets.simulate(
+        n_cells, {"rna": n_features}, likelihood=name.replace("censored", "gaussian"), **options
+    )
+    adata = mdata["rna"].copy()
+    adata.obs["donor"], adata.obsm["true_scores"] = mdata.obs["donor"], mdata.obsm["true_scores"]
+    if name == "censored":
+        adata.var["limit"] = np.quantile(adata.X, 0.3, axis=0).astype(np.float32)
+        adata.X = np.maximum(adata.X, adata.var["limit"].to_numpy())
+    return adata, mf.Censored(lower="limit") if name == "censored" else name
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_factor_agrees_with_quadrature(name):
+    adata, likelihood = simulate(name, 300, 40, n_factors=1, n_donors=1, mean_count=1)
+    mf.tl.factor(adata, 1, likelihood=likelihood, size_factor_key=False)
+    model, grid = mf.get.model(adata), np.linspace(-5, 5, 201)
+    eta = model.mean_ + grid[:, None, None] * model.components_[0]
+    values, df = adata.to_df().to_numpy(), model.degrees_of_freedom_.get("X")
+    lower = adata.var["limit"].to_numpy() if name == "censored" else -np.inf
+    joint = (
+        log_density(name, values, eta, model.noise_variance_, df, lower).sum(axis=2) + stats.norm.logpdf(grid)[:, None]
+    )
+    posterior = special.softmax(joint, axis=0)
+    mean = grid @ posterior
+    variance = grid**2 @ posterior - mean**2
+    assert np.mean(np.abs(adata.obsm["X_factor"][:, 0] - mean) / np.sqrt(variance)) < 0.06
+    assert np.median(adata.obsm["factor_variance"][:, 0] / variance) == pytest.approx(1, abs=0.06)
+    exact = special.logsumexp(joint, axis=0).sum() + 300 * np.log(grid[1] - grid[0])
+    assert exact - 0.25 * 300 < model.log_likelihood_ < exact + 0.01
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_truth_is_recovered_with_honest_uncertainty(name):
+    adata, likelihood = simulate(name, 1500, 150, n_factors=3, n_donors=15, mean_count=0.4)
+    sizes = "true_size_factor" if "true_size_factor" in adata.obs else None
+    mf.tl.factor(adata, 3, donor_key="donor", likelihood=likelihood, size_factor_key=sizes)
+    scores, truth = adata.obsm["X_factor"], adata.obsm["true_scores"]
+    covered = np.abs(centred(scores) - rotated_truth(scores, truth)) < 1.96 * np.sqrt(adata.obsm["factor_variance"])
+    assert 0.92 < covered.mean() < 0.97
+    loadings = adata.varm["true_loadings"] @ orthogonal_procrustes(centred(truth), centred(scores))[0]
+    assert np.vdot(adata.varm["factor_loadings"], loadings) / np.vdot(loadings, loadings) == pytest.approx(1, abs=0.05)
+    if FAMILIES[name].has_dispersion:
+        assert np.median(adata.var["factor_psi"] / adata.var["true_psi"]) == pytest.approx(1, abs=0.07)
+    residuals = mf.get.residuals(adata).to_numpy()
+    assert (
+        abs(residuals.mean()) < 0.02
+        and abs(residuals.std() - 1) < 0.02
+        and abs(stats.kurtosis(residuals.ravel())) < 0.1
+    )
+    np.testing.assert_allclose(mf.get.variance_explained(adata, by="feature").sum(axis=1), 1)
+    if name == "student_t":
+        assert mf.get.model(adata).degrees_of_freedom_["X"] == pytest.approx(4, rel=0.15)
+
+
+def loading_error(adata):
+    fitted, truth = adata.varm["factor_loadings"], adata.varm["true_loadings"]
+    return np.linalg.norm(fitted @ orthogonal_procrustes(fitted, truth)[0] - truth) / np.linalg.norm(truth)
+
+
+@pytest.mark.parametrize("fault", ["outliers", "censored"])
+def test_the_matching_family_keeps_the_loadings(fault):
+    adata, likelihood = simulate("censored" if fault == "censored" else "gaussian", 1500, 40, n_factors=3, loading_sd=1)
+    if fault == "outliers":
+        rng, likelihood = np.random.default_rng(0), "student_t"
+        adata.X = adata.X + (rng.random(adata.shape) < 0.02) * rng.normal(0, 40, adata.shape)
+    matching, gaussian = (
+        loading_error(mf.tl.factor(adata, 3, donor_key="donor", likelihood=family, copy=True))
+        for family in (likelihood, "gaussian")
+    )
+    assert matching < 0.1 and gaussian > 2.5 * matching
+
+
+def test_counts_beat_their_logs():
+    adata, _ = simulate("negative_binomial", 1000, 300, n_factors=4)
+    counts = adata.to_df().to_numpy()
+    logged = np.log1p(counts / counts.sum(axis=1, keepdims=True) * np.median(counts.sum(axis=1)))
+    of_counts, of_logs = (mf.FactorModel(4).fit_transform(X, groups=adata.obs["donor"]) for X in (adata.X, logged))
+    assert recovery(of_counts, adata.obsm["true_scores"]) > recovery(of_logs, adata.obsm["true_scores"]) + 0.01
+
+
+def test_auto_reads_each_modality():
+    kinds = {"atac": "bernoulli", "protein": "gaussian", "rna": "negative_binomial"}
+    mdata = mf.datasets.simulate(
+        400, dict.fromkeys(kinds, 30), n_factors=2, likelihood=kinds, mean_count=1, missing=0.2
+    )
+    mf.tl.factor(mdata, 2, donor_key="donor")
+    assert mdata.uns["factor"]["params"]["likelihood"] == kinds
+    assert recovery(mdata.obsm["X_factor"], mdata.obsm["true_scores"]) > 0.7
+    drawn = mf.get.model(mdata).sample(2000, random_state=0)
+    assert set(np.unique(drawn["atac"])) == {0, 1}
+    assert drawn["rna"].mean() == pytest.approx(mdata["rna"].X.mean(), rel=0.2)
+
+
+def test_gaps_are_imputed_with_honest_intervals():
+    adata, _ = simulate("gaussian", 1000, 40, n_factors=3)
+    truth, gaps = adata.X.copy(), np.random.default_rng(0).random(adata.shape) < 0.2
+    adata.X[gaps] = np.nan
+    mf.tl.factor(adata, 3, donor_key="donor")
+    imputed = mf.tl.impute(adata)
+    np.testing.assert_array_equal(imputed.layers["imputed"], gaps)
+    np.testing.assert_allclose(imputed.X[~gaps], truth[~gaps], atol=1e-6)
+    assert 0.93 < np.mean(np.abs(imputed.X - truth)[gaps] < 1.96 * np.sqrt(imputed.layers["variance"][gaps])) < 0.97
+
+
+class TestSizeFactors:
+    @pytest.fixture
+    def adata(self):
+        return simulate("poisson", 300, 60, n_factors=2, mean_count=0.4)[0]
+
+    def sizes(self, adata, **options):
+        return mf.tl.factor(adata, 2, likelihood="poisson", copy=True, **options).obsm["factor_size_factors"][:, 0]
+
+    def test_totals_come_before_the_mask_and_before_subsetting(self, adata):
+        totals = adata.to_df().sum(axis=1)
+        adata.var["highly_variable"] = np.arange(60) < 30
+        np.testing.assert_allclose(self.sizes(adata), totals / totals.mean(), rtol=1e-6)
+        adata.obs["total_counts"] = totals
+        np.testing.assert_allclose(self.sizes(adata[:, :30].copy()), totals / totals.mean(), rtol=1e-6)
+
+    def test_a_dense_panel_gets_a_geometric_mean(self):
+        counts = np.random.default_rng(0).poisson(np.r_[900, np.full(8, 30)], (200, 9))
+        expected = np.expm1(np.log1p(counts).mean(axis=1)) / np.expm1(np.log1p(counts).mean())
+        np.testing.assert_allclose(self.sizes(anndata.AnnData(counts)), expected, rtol=1e-6)
+
+    def test_projection_keeps_the_reference_scale(self, adata):
+        mf.tl.factor(adata, 2, likelihood="poisson")
+        deeper = anndata.AnnData(3 * adata.X[:50], var=adata.var[[]])
+        fewer = adata[:, :45].copy()
+        mf.tl.project(deeper, adata)
+        mf.tl.project(fewer, adata)
+        np.testing.assert_allclose(deeper.obsm["factor_size_factors"], 3 * adata.obsm["factor_size_factors"][:50])
+        assert fewer.obsm["factor_size_factors"].mean() == pytest.approx(1, abs=0.01)
+
+    def test_logged_size_factors_are_refused(self, adata):
+        adata.obs["log_size"] = np.log(adata.obs["true_size_factor"])
+        with pytest.raises(ValueError, match="not positive"):
+            self.sizes(adata, size_factor_key="log_size")

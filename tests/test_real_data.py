@@ -1,0 +1,85 @@
+"""The main job, with defaults, on real data."""
+
+import anndata
+import helpers
+import mudata
+import numpy as np
+import pytest
+import scanpy as sc
+from sklearn.neighbors import NearestNeighbors
+
+import mufactor as mf
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(not unique|intersecting|[Dd]uplicated):UserWarning")
+
+
+def neighbour_agreement(data, labels):
+    neighbours = NearestNeighbors(n_neighbors=15).fit(data.obsm["X_factor_scaled"]).kneighbors(return_distance=False)
+    labels = np.asarray(labels)
+    return (labels[neighbours] == labels[:, None]).mean()
+
+
+def cells_carrying(scores):
+    """How many cells hold half of each factor's sum of squares."""
+    squares = np.sort(helpers.centred(scores) ** 2, axis=0)[::-1]
+    return (squares.cumsum(axis=0) < squares.sum(axis=0) / 2).sum(axis=0) + 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::ImportWarning")
+def test_kang_through_umap_and_back_from_disk(shared, tmp_path):
+    adata = helpers.read_kang(shared)
+    mf.tl.factor(adata, 15, donor_key="donor")
+    loadings = mf.get.loadings(adata)
+    assert {"ISG15", "IFIT3"} <= set(loadings.loc["Factor1"].nlargest(10).index)
+    assert any(set(row.nlargest(3).index) >= {"HBA1", "HBA2"} for _, row in loadings.iterrows())
+    assert cells_carrying(adata.obsm["X_factor"]).min() >= 5
+    assert neighbour_agreement(adata, adata.obs["condition"]) > 0.97
+    sc.pp.neighbors(adata, use_rep="X_factor_scaled")
+    sc.tl.umap(adata, maxiter=20)
+    adata.write_h5ad(tmp_path / "kang.h5ad")
+    again = anndata.read_h5ad(tmp_path / "kang.h5ad")
+    np.testing.assert_allclose(
+        mf.get.model(again).transform(again.X, groups=again.obs["donor"]), adata.obsm["X_factor"], atol=1e-8
+    )
+    assert mf.get.scores(again, as_anndata=True).obsm["X_umap"].shape == (adata.n_obs, 2)
+
+
+@pytest.mark.parametrize(
+    ("read", "label", "least"), [(helpers.read_neurips, "cell_type", 0.45), (helpers.read_tcga, "condition", 0.7)]
+)
+def test_multimodal_data(shared, tmp_path, read, label, least):
+    mdata = read(shared)
+    mf.tl.factor(mdata, donor_key="donor")
+    assert neighbour_agreement(mdata, mdata.obs[label]) > least
+    mdata.write(tmp_path / "fit.h5mu")
+    assert np.nanstd(mf.get.residuals(mudata.read_h5mu(tmp_path / "fit.h5mu"))) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("read", [helpers.read_kang, helpers.read_zhao, helpers.read_neurips])
+def test_raw_counts_converge_and_no_leading_factor_is_depth(shared, read):
+    data = read(shared)
+    mf.tl.factor(data, donor_key="donor", layer="counts")
+    assert data.uns["factor"]["converged"] and set(data.uns["factor"]["params"]["likelihood"].values()) == {
+        "negative_binomial"
+    }
+    correlations = np.corrcoef(data.obsm["X_factor"][:, :5].T, np.log(data.obsm["factor_size_factors"]).T)[:5, 5:]
+    assert np.abs(correlations).max() < 0.7
+
+
+@pytest.mark.parametrize("size_factor_key", [None, "ADTseqDepth"])
+def test_cd3_separates_t_from_nk_cells(shared, size_factor_key):
+    adata = helpers.read_hao(shared)[::20].copy()
+    mf.tl.factor(adata, donor_key="donor", size_factor_key=size_factor_key)
+    fitted = (
+        mf.tl.impute(adata, features=["CD3"], keep_observed=False).X[:, 0] / adata.obsm["factor_size_factors"][:, 0]
+    )
+    kinds = adata.obs["cell_type"]
+    assert np.median(fitted[kinds.isin(["CD4 T", "CD8 T"])]) > 3 * np.median(fitted[kinds == "NK"])
+
+
+@pytest.mark.parametrize("read", [helpers.read_kang, helpers.read_zhao])
+def test_normalised_counts_without_a_log_are_ambiguous(shared, read):
+    adata = read(shared)
+    adata.X = adata.X.expm1()
+    with pytest.raises(ValueError, match="too skewed"):
+        mf.tl.factor(adata)
