@@ -131,7 +131,11 @@ def plant(name, seed):
     return FAULTS[name](seed, np.random.default_rng([seed, 2]))
 
 
-def diagnosed(data, *arguments):
-    """Fit with these changes to the usual arguments, and check the fit."""
+def fitted(data, *arguments):
+    """Fit with these changes to the usual arguments."""
     mf.tl.factor(data, **{key: value for own in (FIT, *arguments) for key, value in own.items()})
-    return mf.tl.diagnose(data)
+    return data
+
+
+def diagnosed(data, *arguments, **options):
+    return mf.tl.diagnose(fitted(data, *arguments), **options)

@@ -17,7 +17,6 @@ from .._model.prediction import Prediction
 from .._model.sampling import draw_latent
 from .residual_sample import zero_of
 
-STATISTICS = ("covariance", "quantile", "sd", "zeros", "contrast", "donor_spread")
 LEVELS = special.ndtr(np.linspace(-3, 3, 25))
 MOST_PAIRED = 50
 
@@ -84,12 +83,13 @@ class Summaries:
         """Yield the statistics that `rows` describes, but for the contrasts."""
         scaled, hierarchy = self._scaled(values), self.hierarchy
         means = self._means(hierarchy.sample_of_cell, scaled, hierarchy.n_samples)
-        within = np.nan_to_num(scaled - means[hierarchy.sample_of_cell]) * self.seen
-        paired, seen = within[:, self.paired], self.seen[:, self.paired].astype(float)
+        seen = self.seen[:, self.paired].astype(float)
+        paired = np.nan_to_num(scaled[:, self.paired] - means[:, self.paired][hierarchy.sample_of_cell]) * seen
         yield (paired.T @ paired / np.maximum(seen.T @ seen, 1))[np.triu_indices(len(self.paired), 1)]
         for name in pd.unique(self.modalities):
             yield np.quantile(scaled[self.seen & (self.modalities == name)], LEVELS)
-        yield np.sqrt((within**2).sum(axis=0) / self.seen.sum(axis=0))
+        ordered, rank = np.sort(np.where(self.seen, scaled, np.inf), axis=0), 0.99 * (self.seen.sum(axis=0) - 1)
+        yield ordered[np.rint(rank).astype(np.intp), np.arange(len(rank))]
         yield (self._is_zero(values).sum(axis=0) / self.seen.sum(axis=0))[self.has_zeros]
         if hierarchy.has_donors:
             yield pd.DataFrame(self._means(hierarchy.donor_of_cell, scaled, hierarchy.n_donors)).std().to_numpy()
@@ -110,7 +110,7 @@ class Summaries:
             ("covariance", np.where(same, self.modalities[first], "across"), self.labels[first], self.labels[second])
         ]
         parts += [("quantile", name, "", [f"{level:.4f}" for level in LEVELS]) for name in pd.unique(self.modalities)]
-        parts += [("sd", self.modalities, self.labels, "")]
+        parts += [("tail", self.modalities, self.labels, "")]
         parts += [("zeros", self.modalities[self.has_zeros], self.labels[self.has_zeros], "")]
         parts += [("donor_spread", self.modalities, self.labels, "")] * self.hierarchy.has_donors
         if self.groups is not None:

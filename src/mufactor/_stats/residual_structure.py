@@ -14,7 +14,7 @@ from .residual_sample import ResidualSample
 
 FALSE_ALARMS = 0.01
 LARGE_CORRELATION = 0.2
-N_EIGENVALUES, N_CANDIDATES, FEWEST_SHARED = 10, 500, 10
+N_EIGENVALUES, N_CANDIDATES, FEWEST_SHARED = 10, 1000, 10
 
 
 class Spectrum(NamedTuple):
@@ -79,13 +79,17 @@ class ResidualStructure:
         limit = null / noise_edge(n_cells, n_features)[0] * (edge + 4.4 * scale)
         return Spectrum(values, vectors, float(limit))
 
-    def pairs(self) -> pd.DataFrame:
-        """List the pairs that come nearest to being both large and significant, with the limit of chance for each."""
+    def pairs(self, modality: np.ndarray) -> pd.DataFrame:
+        """List the pairs that come nearest to being both large and significant, with the limit of chance for each.
+
+        The best of those that join two modalities are among them.
+        """
         sample, n_features = self.sample, len(self.products)
         z = -special.ndtri(FALSE_ALARMS / max(n_features * (n_features - 1), 1))
         limit = np.float32(z) / np.sqrt(np.maximum(self.n_shared * np.float32(sample.free_share), 1))
         ratio = np.triu(np.nan_to_num(np.abs(self.correlation)) / np.maximum(limit, LARGE_CORRELATION), 1).ravel()
-        best = np.argpartition(ratio, -min(N_CANDIDATES, len(ratio)))[-N_CANDIDATES:]
+        across = np.flatnonzero(modality[:, None] < modality)
+        best = np.union1d(_largest(ratio, N_CANDIDATES), across[_largest(ratio[across], N_CANDIDATES // 10)])
         first, second = np.divmod(best[ratio[best] > 0], n_features)
         # A correlation that a few outlying cells make has a wider error.
         products, n_cells = sample.residuals[:, first] * sample.residuals[:, second], self.n_shared[first, second]
@@ -101,6 +105,16 @@ class ResidualStructure:
         )
         excess = table["correlation"].abs() / table["noise_limit"].clip(lower=LARGE_CORRELATION)
         return table.iloc[np.argsort(-excess.to_numpy(), kind="stable")].reset_index(drop=True)
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    return np.arange(len(values)) if len(values) <= count else np.argpartition(values, -count)[-count:]
+
+
+def strongest(pairs: pd.DataFrame, across: np.ndarray, count: int) -> pd.DataFrame:
+    """Take the first pairs, but keep a quarter of the places for those `across` modalities."""
+    reserved = across & (np.cumsum(across) <= count // 4)
+    return pairs[reserved | (np.cumsum(~reserved) <= count - reserved.sum())]
 
 
 def _leading(products: np.ndarray, n_values: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

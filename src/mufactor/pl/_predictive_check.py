@@ -15,7 +15,7 @@ from ._figure import GREY, INK, colors, documented, finish, note, one_or_all, pa
 TITLES = {
     "covariance": "Covariances",
     "quantile": "Marginal quantiles",
-    "sd": "Standard deviations",
+    "tail": "99th percentiles",
     "zeros": "Zero fractions",
     "contrast": "Group contrasts",
     "donor_spread": "Spread of donors",
@@ -41,7 +41,7 @@ def predictive_check(
     ----------
     {data}
     statistics
-        Some of `"covariance"`, `"quantile"`, `"sd"`, `"zeros"`, `"contrast"` and `"donor_spread"`.
+        Some of `"covariance"`, `"quantile"`, `"tail"`, `"zeros"`, `"contrast"` and `"donor_spread"`.
         By default all that apply to the fit.
     {key}
     {ax}

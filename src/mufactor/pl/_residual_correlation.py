@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.residual_structure import LARGE_CORRELATION
+from .._stats.residual_structure import LARGE_CORRELATION, strongest
 from ._figure import (
     DIVERGING,
     GREY,
@@ -39,11 +39,11 @@ def residual_correlation(
     show: bool | None = None,
     return_fig: bool = False,
 ) -> Any:
-    """Plot the correlations that the factors leave, within and across modalities. Run :func:`mufactor.tl.diagnose` first.
+    """Plot the residual correlations that :func:`mufactor.tl.diagnose` found, within and across modalities.
 
-    The first panel names the strongest pairs of features, each against its threshold. The second is the matrix of the
-    features in such pairs, where a block is a missing factor. The third sets the typical correlation within and
-    across modalities beside what chance gives. With `ax` only the first is drawn.
+    The first panel names the strongest pairs of features against their thresholds, with a quarter of the places kept
+    for pairs across modalities. The second is the matrix of such features, where a block is a missing factor. With
+    several modalities, a third sets typical correlations beside those of chance. With `ax` only the first is drawn.
 
     Parameters
     ----------
@@ -66,26 +66,34 @@ def residual_correlation(
     check_positive(n_pairs=n_pairs)
     stored = Stored(data, key)
     record, labels = stored.load("residual_correlation", "diagnose"), stored.fitted_labels(None, gene_symbols)[1]
-    pairs, names = record["pairs"].head(n_pairs), labels[record["features"]["index"].to_numpy()]
+    pairs = strongest(record["pairs"], _is_across(record["pairs"]), n_pairs)
+    names = labels[record["features"]["index"].to_numpy()]
     if pairs.empty:
         raise ValueError("No two features were observed together in enough cells to have a correlation.")
     if ax is not None:
         return finish(_draw_pairs(ax, pairs, labels), show=show, return_fig=return_fig, ax=ax)
     margin, side = longest(names), max(0.125 * len(names), 3)
     height = max(side + margin + 0.8, 0.2 * len(pairs) + 1.5)
-    axes = panels(3, 3, ((3 * margin + side + 8.5) / 3, height), width_ratios=[3, side, 1.8])
+    widths = [3, side, 1.5][: 2 + (len(record["modalities"]) > 1)]
+    size = (3 * min(margin, 1.6) + sum(widths) + 0.8 * len(widths)) / len(widths), height
+    axes = panels(len(widths), 3, size, width_ratios=widths)
     _draw_pairs(axes[0], pairs, labels)
     _draw_matrix(axes[1], pd.DataFrame(record["matrix"], names, names), record["features"]["modality"].to_numpy())
-    _draw_blocks(axes[2], record["modalities"])
-    note(axes[2], f"{int(stored.load('diagnostics_params', 'diagnose')['n_cells']):,} cells")
+    for last in axes[2:]:
+        _draw_blocks(last, record["modalities"])
+    note(axes[-1], f"{int(stored.load('diagnostics_params', 'diagnose')['n_cells']):,} cells")
     return finish(axes, show=show, return_fig=return_fig)
+
+
+def _is_across(pairs: pd.DataFrame) -> np.ndarray:
+    return pairs["first_modality"].to_numpy() != pairs["second_modality"].to_numpy()
 
 
 def _draw_pairs(ax: Axes, pairs: pd.DataFrame, labels: pd.Index) -> Axes:
     rows, values = np.arange(len(pairs)), pairs["correlation"].to_numpy()
     limits = pairs["noise_limit"].clip(lower=LARGE_CORRELATION).to_numpy()
     band = ax.barh(rows, 2 * limits, 1, -limits, color=GREY, alpha=0.2, lw=0, label="Below the threshold")
-    across, handles = pairs["first_modality"].to_numpy() != pairs["second_modality"].to_numpy(), [band]
+    across, handles = _is_across(pairs), [band]
     for own, name, color, marker in (
         (~across, "Within a modality", PALETTE[0], "o"),
         (across, "Across modalities", PALETTE[1], "D"),
@@ -98,7 +106,8 @@ def _draw_pairs(ax: Axes, pairs: pd.DataFrame, labels: pd.Index) -> Axes:
     ax.axvline(0, color=INK, lw=0.6)
     reach = 1.1 * max(np.abs(values).max(), limits.max())
     ax.set(xlim=(-reach, reach), ylim=(len(pairs) - 0.5, -0.5), xlabel=AXIS)
-    _legend(ax, handles if across.any() else handles[:1])
+    shown = handles if across.any() else handles[:1]
+    ax.legend(handles=shown, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, fontsize=8)
     return ax
 
 
@@ -122,18 +131,10 @@ def _draw_blocks(ax: Axes, blocks: pd.DataFrame) -> None:
     blocks = blocks.dropna(subset="rms")
     first, second, rows = blocks["first"].to_numpy(), blocks["second"].to_numpy(), np.arange(len(blocks))
     names = [label(a, 14) if a == b else f"{label(a, 14)} – {label(b, 14)}" for a, b in zip(first, second, strict=True)]
-    ax.barh(rows, blocks["rms"], 0.6, color=np.where(first == second, *PALETTE[:2]))
-    ax.vlines(blocks["chance_rms"], rows - 0.4, rows + 0.4, color="black", lw=1.5)
-    ax.set_yticks(rows, names if len(names) > 1 else ["All pairs"], fontsize=8)
-    ax.set(xlabel="Root mean square", ylim=(max(len(rows), 6) - 0.5, -0.5))
+    ax.barh(rows, blocks["rms"], 0.45, color=np.where(first == second, *PALETTE[:2]))
+    ax.vlines(blocks["chance_rms"], rows - 0.3, rows + 0.3, color="black", lw=1.5)
+    ax.set_yticks(rows, names, fontsize=8)
+    ax.set(xlabel="Root mean square", ylim=(len(rows) - 0.2, -0.6))
     ax.locator_params("x", nbins=3)
-    ax.legend(
-        handles=[Line2D([], [], color="black", marker="|", ms=10, mew=1.5, ls="", label="Chance")],
-        loc="best",
-        frameon=False,
-        fontsize=8,
-    )
-
-
-def _legend(ax: Axes, handles: list[Any]) -> None:
-    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, fontsize=8)
+    chance = Line2D([], [], color="black", marker="|", ms=10, mew=1.5, ls="", label="Chance")
+    ax.legend(handles=[chance], loc="lower right", frameon=False, fontsize=8)

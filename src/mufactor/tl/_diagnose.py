@@ -12,7 +12,7 @@ from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._scverse.tested import read_retest, tested_columns
-from .._stats.checks import columns, correlation, factors, groups, refits, shape
+from .._stats.checks import columns, correlation, depth, factors, groups, refits, shape
 from .._stats.checks.checked import Checked
 from .._stats.checks.finding import Finding, by_check, by_part
 from .._stats.residual_sample import MOST_ENTRIES, ResidualSample, enough_cells
@@ -92,7 +92,7 @@ def diagnose(
     sample = CellSample(stored, max_cells, generator)
     checked = _checked(sample, gene_symbols, generator)
     features, structure = shape.feature_table(checked), ResidualStructure(checked.sample)
-    pairs = structure.pairs()
+    pairs = structure.pairs(checked.owner)
     findings = [
         correlation.dimension(checked, structure, generator),
         correlation.local_dependence(checked, pairs),
@@ -173,7 +173,7 @@ def _obs_findings(
         }
     if wrong := [name for name, own in depths.items() if not annotations.is_number(own)]:
         raise ValueError(f"`depth_key` must name columns of numbers, and {listing(wrong)} isn't one.")
-    yield from columns.depth(checked, annotations.as_numbers(depths, cells))
+    yield from depth.depth(checked, annotations.as_numbers(depths, cells))
 
     variables = annotations.as_variables({name: own for name, own in available.items() if name not in depths}, cells)
     if technical is None:

@@ -31,7 +31,7 @@ def predictive_check(
 ) -> pd.DataFrame:
     """Simulate from the fit, and compare the simulations with the data.
 
-    The statistics are covariances, marginal quantiles, standard deviations, zero fractions, the spread of donors'
+    The statistics are covariances, marginal quantiles, upper tails, zero fractions, the spread of donors'
     means, and contrasts between groups. :doc:`/diagnostics` defines them.
 
     Parameters
@@ -67,7 +67,7 @@ def predictive_check(
     >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> mf.tl.predictive_check(mdata)["statistic"].unique().tolist()
-    ['covariance', 'quantile', 'sd', 'donor_spread', 'contrast']
+    ['covariance', 'quantile', 'tail', 'donor_spread', 'contrast']
     """
     check_scalar(n_simulations, "n_simulations", Integral, min_val=39)
     check_scalar(max_features, "max_features", Integral, min_val=2)

@@ -43,6 +43,11 @@ class Checked:
         """Those that any cell has, by their place in the problem."""
         return {i: own for i, own in enumerate(self.problem.modalities) if self.problem.observed[:, i].any()}
 
+    @cached_property
+    def owner(self) -> np.ndarray:
+        """The modality of each of the sample's features."""
+        return self.problem.modality_of_feature[self.sample.features]
+
     def names(self, features: np.ndarray, limit: int = 3) -> str:
         return listing(self.labels[features[:limit]], limit)
 
@@ -50,6 +55,11 @@ class Checked:
 def within(modality: Modality) -> str:
     """Word which modality is meant, where there can be several."""
     return "" if modality.name == SINGLE else f" in {modality.name!r}"
+
+
+def quoted(column: str) -> str:
+    """Write a column's name as a formula needs it."""
+    return column if column.isidentifier() else f"`{column}`"
 
 
 def setting(argument: str, modality: Modality, value: str) -> str:

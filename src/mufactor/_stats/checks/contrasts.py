@@ -53,17 +53,16 @@ class Retest:
 
     def _compared(self, how: str, table: pd.DataFrame) -> tuple[float, str]:
         before = self._baseline
-        tested = before["se"] > 0
-        shifts = ((table["estimate"] - before["estimate"]).abs() / before["se"])[tested].fillna(np.inf)
-        if shifts.empty:
-            return np.nan, ""
+        shifts = ((table["estimate"] - before["estimate"]).abs() / before["se"])[before["se"] > 0]
+        if shifts.isna().all():
+            return (np.inf, f"{how} leaves no way to estimate the tested contrasts.") if len(shifts) else (np.nan, "")
         shift, row = float(shifts.max()), before.loc[shifts.idxmax()]
-        contrast = f"{row['term']} on {row['response']!r}"
-        if np.isinf(shift):
-            return shift, f"{how} leaves no way to estimate {contrast}."
+        verdict = f"{how} moves no tested contrast by more than {shift:.1f} standard errors."
         if shift > LARGE_SHIFT:
-            return shift, f"{how} moves {contrast} by {shift:.1f} standard errors."
-        return shift, f"{how} moves no tested contrast by more than {shift:.1f} standard errors."
+            verdict = f"{how} moves {row['term']} on {row['response']!r} by {shift:.1f} standard errors."
+        if len(lost := before.loc[shifts.index[shifts.isna()], "response"].unique()):
+            verdict += f" It leaves too little to test {listing(lost, 4)}."
+        return shift, verdict
 
     @cached_property
     def _projections(self) -> Projections:

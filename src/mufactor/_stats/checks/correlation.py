@@ -6,9 +6,10 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 import pandas as pd
+from scipy.cluster import hierarchy
 
 from ..._model.structure import MAX_LINKS, most_factors
-from ..residual_structure import LARGE_CORRELATION, N_EIGENVALUES, ResidualStructure
+from ..residual_structure import LARGE_CORRELATION, N_EIGENVALUES, ResidualStructure, strongest
 from .checked import Checked
 from .finding import Finding
 
@@ -82,10 +83,21 @@ def _unchecked_features(checked: Checked) -> str:
     return f"Only {n_used:,} of the {n_all:,} features were compared." * (n_used < n_all)
 
 
+def _shown_features(structure: ResidualStructure, pairs: pd.DataFrame, owner: np.ndarray) -> np.ndarray:
+    """Take the features of the first pairs, by modality, with those that correlate next to each other."""
+    shown = pd.unique(pairs[["first", "second"]].to_numpy().ravel())[:N_STORED_FEATURES]
+    if len(shown) > 2:
+        distance = 1 - np.abs(np.nan_to_num(structure.correlation[np.ix_(shown, shown)]))
+        shown = shown[hierarchy.leaves_list(hierarchy.linkage(distance[np.triu_indices(len(shown), 1)], "average"))]
+    return shown[np.argsort(owner[shown], kind="stable")]
+
+
 def correlation_tables(checked: Checked, structure: ResidualStructure, pairs: pd.DataFrame) -> dict[str, object]:
     """Keep what a plot needs: the top pairs, their features' matrix, and a summary for each two modalities."""
-    features, pairs = checked.sample.features, pairs.head(N_STORED_PAIRS)
-    owner = checked.problem.modality_of_feature[features]
+    features, owner = checked.sample.features, checked.owner
+    across = owner[pairs["first"]] != owner[pairs["second"]]
+    shown = _shown_features(structure, strongest(pairs, across, N_STORED_FEATURES), owner)
+    pairs = strongest(pairs, across, N_STORED_PAIRS).reset_index(drop=True)
     names = np.array([modality.name for modality in checked.problem.modalities], dtype=object)
     places = checked.fit.layout.schema.positions(checked.problem)[features]
     table = pairs.copy()
@@ -93,7 +105,6 @@ def correlation_tables(checked: Checked, structure: ResidualStructure, pairs: pd
         table[side] = checked.labels[features[pairs[side]]]
         table[f"{side}_modality"], table[f"{side}_index"] = names[owner[pairs[side]]], places[pairs[side]]
     table["flagged"] = table["correlation"].abs() > table["noise_limit"].clip(lower=LARGE_CORRELATION)
-    shown = np.sort(pd.unique(pairs[["first", "second"]].to_numpy().ravel())[:N_STORED_FEATURES])
     blocks = []
     for first, second in combinations_with_replacement(checked.modalities, 2):
         rows, columns = (slice(*np.searchsorted(owner, [index, index + 1])) for index in (first, second))

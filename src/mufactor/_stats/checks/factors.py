@@ -15,7 +15,7 @@ from ..residual_structure import FALSE_ALARMS, noise_edge
 from .checked import Checked
 from .finding import Finding
 
-MOST_ERROR = 0.3
+MOST_ERROR, MOST_COMMON, MOST_IN_TWO, MOST_CORRELATION = 0.3, 0.95, 0.85, 0.9
 FEWER = "Lower `n_factors`, or compare with `mf.tl.select_n_factors`."
 
 
@@ -43,7 +43,7 @@ def score_certainty(checked: Checked) -> Finding:
         "the share of a factor's variance that its scores miss",
         error.max(),
         limit,
-        observation=f"Scores of {_names(checked, weak)} are uncertain, with a reliability down to {1 - error.max():.2f}.",
+        observation=f"Scores of {_names(checked, weak)} have a reliability down to {1 - error.max():.2f}.",
         remedy="Fit more features (`mask_var`) or lower `n_factors`. Otherwise carry the uncertainty along with "
         "`mf.get.score_draws`. Tests in `mf.tl.associate` average many cells, and stay valid.",
         factors=tuple(weak),
@@ -76,19 +76,19 @@ def _names(checked: Checked, factors: np.ndarray) -> str:
 
 
 def _psi(checked: Checked, leverage: np.ndarray) -> Finding:
-    """A small ψ is a fault only where the feature decides its own fitted value, so that no other can check it."""
+    """Look for a small ψ in the features that decide their own fitted values, which no others can check."""
     parameters, n_factors = checked.posterior.parameters, checked.scores.shape[1]
     loadings, links = parameters.loadings[:, :n_factors], parameters.loadings[:, checked.fit.layout.structure.links]
     common = (loadings @ parameters.cell_covariance[:n_factors, :n_factors] * loadings).sum(axis=1)
     share = common / (common + parameters.dispersion + (links**2).sum(axis=1))
     share = np.where(~checked.problem.discrete & (leverage > 0.5), share, 0)
-    faulty = np.argsort(-share)[: max((share > 0.98).sum(), 1)]
+    faulty = np.argsort(-share)[: max((share > MOST_COMMON).sum(), 1)]
     return Finding(
         "identification",
         "psi",
         "the factors' share of a feature that decides its own fit",
         share.max(),
-        0.98,
+        MOST_COMMON,
         observation=f"ψ is near zero for {checked.names(faulty)}, so a factor merely copies it.",
         remedy="Lower `n_factors`, or leave it out with `mask_var`. Join near-duplicates with `residual_links`.",
         features=faulty,
@@ -107,15 +107,16 @@ def _indicators(checked: Checked) -> Finding:
     best = np.argsort(-squares, axis=0)[:2]
     top = np.take_along_axis(squares, best, axis=0).sum(axis=0)
     share = top / np.maximum.reduce([top, (squares * significant).sum(axis=0), diffuse, np.full_like(top, 1e-12)])
-    weak = np.argsort(-share, kind="stable")[: max((share > 0.85).sum(), 1)]
+    weak = np.argsort(-share, kind="stable")[: max((share > MOST_IN_TWO).sum(), 1)]
     places = np.flatnonzero(np.isin(fit.layout.schema.positions(checked.problem), best[:, weak[0]]))
     return Finding(
         "identification",
         "indicators",
         "the share of a factor's squared loadings in two features",
         share.max(),
-        0.85,
-        observation=f"Fewer than three features measure {_names(checked, weak)}: the first rests on {checked.names(places)}.",
+        MOST_IN_TWO,
+        observation=f"Fewer than three features measure {_names(checked, weak)}: "
+        f"{checked.factor_names[weak[0]]!r} rests on {checked.names(places)}.",
         remedy="Lower `n_factors`, and join such a pair with `residual_links`. A program needs more features.",
         factors=tuple(weak),
     )
@@ -130,7 +131,7 @@ def _collinearity(checked: Checked) -> Finding:
         "collinearity",
         "the largest correlation of two factors",
         correlation.max(),
-        0.9,
+        MOST_CORRELATION,
         observation=f"The factors {_names(checked, np.array(pair))} correlate at {correlation.max():.2f}.",
         remedy="Merge such `programs`, or lower `n_factors`.",
         factors=tuple(map(int, pair)),
