@@ -67,6 +67,6 @@ def neighbour_shares(embedding, labels, cells=None):
 
 
 def matched(probabilities, classes):
-    """Probabilities of the true classes, with each fitted class named for its commonest one, and the truth as 0 or 1."""
+    """Name each fitted class for its commonest true one. Return those classes' probabilities, and the truth."""
     truth = np.eye(classes.cat.categories.size)[classes.cat.codes]
     return probabilities @ np.eye(truth.shape[1])[(probabilities.T @ truth).argmax(axis=1)], truth

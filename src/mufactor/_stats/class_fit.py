@@ -49,7 +49,7 @@ class Basis:
         return np.linalg.inv(self.whitening)
 
     def excess(self, errors: np.ndarray | None) -> np.ndarray:
-        """Whiten error covariances and take off the floor. A cell counts as no more precise than any that was fitted."""
+        """Whiten error covariances and take off the floor. No cell counts as more precise than that."""
         if errors is None:
             return np.zeros((1, *self.whitening.shape))
         values, vectors = np.linalg.eigh(self.whitening @ errors @ self.whitening)
@@ -75,12 +75,12 @@ class ClassFit:
     converged: bool
 
     def infer(self, values: np.ndarray, annotations: Annotations, *, reuse: bool) -> tuple[ClassFit, Cells]:
-        """Carry the classes to any cells. With `reuse`, the levels and units that the fit has seen keep their values."""
+        """Carry the classes to any cells. With `reuse`, levels and units that were fitted keep their values."""
         labels, unit = Labels.read(len(values), *annotations[:3], like=self.labels)
         cells = self.basis.cells(values, *_read_errors(values, annotations), labels, unit)
         (levels, units), fitted = self.labels.find(labels, reuse=reuse), self.mixture
-        known = {"shifts": take_known(fitted.shifts, levels), "effects": take_known(fitted.effects, levels)}
-        mixture = adapt(replace(fitted, **known, counts=take_known(fitted.counts, units)), cells, levels < 0, units < 0)
+        start = replace(fitted, shifts=take_known(fitted.shifts, levels), effects=take_known(fitted.effects, levels))
+        mixture = adapt(replace(start, counts=take_known(fitted.counts, units)), cells, levels < 0, units < 0)
         return replace(self, mixture=mixture, labels=labels), cells
 
 

@@ -72,7 +72,7 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         n_classes: int | None = None,
         *,
         max_classes: int = 30,
-        n_init: int = 2,
+        n_init: int = 4,
         search_cells: int = 10_000,
         tol: float = 3e-4,
         max_iter: int = 500,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -96,7 +96,8 @@ class Mixture:
 
     def join(self, other: Mixture) -> Mixture:
         pairs = {name: (getattr(self, name), getattr(other, name)) for name in _CLASS_AXIS}
-        return replace(self, **{name: np.concatenate(pair, _CLASS_AXIS[name]) for name, pair in pairs.items()})
+        joined: dict[str, Any] = {name: np.concatenate(pair, _CLASS_AXIS[name]) for name, pair in pairs.items()}
+        return replace(self, **joined)
 
     def densities(self, cells: Cells, families: np.ndarray | None = None) -> Densities:
         # Charging for the effects' uncertainty keeps a few cells from fitting an effect to themselves.

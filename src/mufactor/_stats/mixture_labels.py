@@ -16,11 +16,11 @@ class Labels:
     """For U units, and L levels in F columns."""
 
     columns: list[str]
-    """`"groups"`, `"samples"` and the batches' names, where they were given."""
+    """`"groups"`, `"samples"` and the batches' names, less any with one label in all or one for each cell."""
     of_units: np.ndarray
     """Each unit's label in each of `columns`."""
     effect_columns: np.ndarray
-    """The F columns that have effects. Samples have none, and neither has a column that can't be told from the cells."""
+    """The F columns that have effects: all but the samples."""
     levels: np.ndarray
     """(U, F)."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from .mixture import Mixture, run
 from .mixture_cells import Cells, draw_classes
+from .mixture_cuts import cut
 
 MAX_ROUNDS = 12
 COINCIDENT = 0.05
@@ -54,9 +55,9 @@ class Search:
         for start in range(self.n_starts):
             children, points = 2 * classes, with_effects if start % 2 else residuals
             for parent in parents:
-                children[classes == parent] += _halve(points[classes == parent], self.rng if start else None)
+                children[classes == parent] += cut(points[classes == parent], start, self.rng)
             halves = run(twins, self.cells.within(children), 1, families=np.arange(twins.n_classes)).mixture
-            halves, evidence, *_ = run(halves, cells, 8, 1e-2, families=parents.repeat(2))
+            halves, evidence, *_ = run(halves, cells, 12, 3e-3, families=parents.repeat(2))
             pool = pool.join(halves)
             gains.append(evidence.reshape(-1, 2).sum(axis=1) - whole.evidence)
         chosen = _best(np.max(gains, axis=0), least, most)
@@ -69,9 +70,9 @@ class Search:
         families, family = np.arange(len(pairs)), np.full(self.mixture.n_classes, -1)
         family[pairs] = families[:, None]
         probabilities = self.mixture.densities(self.cells).probabilities()
-        cells = self.cells.within(family[draw_classes(probabilities, self.rng.random(len(probabilities)))])
-        if (cells.family < 0).all():
-            cells = self.cells.within(np.zeros(len(probabilities), np.intp))
+        drawn = family[draw_classes(probabilities, self.rng.random(len(probabilities)))]
+        # If the one class without a pair holds every cell, any merge will do.
+        cells = self.cells.within(drawn if drawn.max() >= 0 else drawn + 1)
         apart = run(self.mixture.take(pairs.ravel()), cells, 2, families=families.repeat(2))
         together = run(_merged(self.mixture, pairs), cells, 4, families=families)
         chosen = _best(together.evidence - apart.evidence.reshape(-1, 2).sum(axis=1), least, most)
@@ -96,26 +97,6 @@ def prune(mixture: Mixture) -> tuple[Mixture, int, int]:
 
 def _best(gains: np.ndarray, least: int, most: int) -> np.ndarray:
     return np.argsort(-gains, kind="stable")[: np.clip((gains > 0).sum(), least, most)]
-
-
-def _halve(points: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    """Cut points in two by k-means, from their principal axis, or with `rng` from a far point."""
-    if len(points) < 2 or not np.ptp(points, axis=0).any():
-        return np.zeros(len(points), dtype=bool)
-    points = points - points.mean(axis=0)
-    if rng is None:
-        along = points @ np.linalg.eigh(points.T @ points)[1][:, -1]
-        second = along * (along**3).sum() > 0
-    else:
-        weights = (points**2).sum(axis=1) ** 3
-        along = points @ points[rng.choice(len(points), p=weights / weights.sum())]
-        second = along >= along.max() / 2
-    for _ in range(5):
-        if second.all() or not second.any():
-            break
-        one, other = (side @ points / side.sum() for side in (~second, second))
-        second = points @ (other - one) > (other @ other - one @ one) / 2
-    return second
 
 
 def _distances(mixture: Mixture) -> np.ndarray:

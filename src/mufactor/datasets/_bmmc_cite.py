@@ -5,7 +5,7 @@ from anndata import AnnData, read_h5ad
 from mudata import MuData
 from scipy import sparse
 
-from ._download import annotations, fetch, join
+from ._download import fetch, join, labelled_table
 
 _STEM = "resources_test/common/openproblems_bmmc_cite_starter/openproblems_bmmc_cite_starter.output"
 
@@ -32,7 +32,7 @@ def bmmc_cite() -> MuData:
     adt = _read("mod2", "ad4df05778c27c930bdb9764452af0fa381cbd9b3fb8de669420148f20fb1fed")
     # A batch is named for its site and its donor, as in "s1d2".
     columns = {"donor": [batch[2:] for batch in rna.obs["batch"]], "sample": rna.obs["batch"]}
-    obs = annotations(columns | dict(rna.obs[["cell_type", "phase", "size_factors"]]), rna.obs_names)
+    obs = labelled_table(columns | dict(rna.obs[["cell_type", "phase", "size_factors"]]), rna.obs_names)
     return join(
         {
             name: AnnData(sparse.csr_matrix(source.layers["counts"], dtype=np.int32), obs.copy(), source.var[[]])

@@ -38,7 +38,7 @@ def read_r_object(path: Path) -> Any:
     return value
 
 
-def annotations(columns: dict[str, Any], names: Any) -> pd.DataFrame:
+def labelled_table(columns: dict[str, Any], names: Any) -> pd.DataFrame:
     """Make an `obs` or `var` table, with text as categoricals."""
     table = pd.DataFrame({name: list(values) for name, values in columns.items()}, index=[str(name) for name in names])
     text = table.select_dtypes(exclude="number")

@@ -4,7 +4,7 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
-from ._download import annotations, fetch, read_r_object
+from ._download import fetch, labelled_table, read_r_object
 
 
 def glioblastoma() -> AnnData:
@@ -33,8 +33,8 @@ def glioblastoma() -> AnnData:
     )
     experiment = read_r_object(path)
     cells, genes = experiment.colData.listData, experiment.rowRanges.elementMetadata.listData
-    obs = annotations(cells, cells.pop("id")).rename(columns={"patient_id": "donor", "sample_id": "sample"})
-    var = annotations(genes, genes.pop("gene_id")).rename(columns={"strand.": "strand"}).rename_axis("gene_id")
+    obs = labelled_table(cells, cells.pop("id")).rename(columns={"patient_id": "donor", "sample_id": "sample"})
+    var = labelled_table(genes, genes.pop("gene_id")).rename(columns={"strand.": "strand"}).rename_axis("gene_id")
     counts = experiment.assays.data.listData["counts"]
     # R holds genes × cells by column, which is cells × genes by row.
     matrix = sparse.csr_matrix((counts.x, counts.i, counts.p), shape=(len(obs), len(var)), dtype=np.int32)

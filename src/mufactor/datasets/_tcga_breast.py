@@ -6,7 +6,7 @@ import numpy as np
 from anndata import AnnData
 from mudata import MuData
 
-from ._download import annotations, fetch, join, read_r_object
+from ._download import fetch, join, labelled_table, read_r_object
 
 
 def tcga_breast() -> MuData:
@@ -48,4 +48,4 @@ def _assay(name: str, splits: dict[str, Any]) -> AnnData:
     }
     features = tables["train"].columns
     matrix = np.vstack([table[features].to_numpy() for table in tables.values()])
-    return AnnData(matrix, annotations(columns, tumours), annotations({}, features))
+    return AnnData(matrix, labelled_table(columns, tumours), labelled_table({}, features))

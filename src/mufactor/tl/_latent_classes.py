@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from .._scverse import writing
-from .._scverse.annotations import as_names
 from .._scverse.classes import Classes, embedding_scale, read_batch, read_measurements, write_classes
 from .._scverse.container import Data
+from .._scverse.obs_columns import as_names
 from .._scverse.stored import Stored
 from .._stats.class_fit import ClassFit
 from .._stats.latent_class_model import LatentClassModel
@@ -25,7 +25,7 @@ def latent_classes(
     *,
     batch_key: str | Iterable[str] | None = None,
     max_classes: int = 30,
-    n_init: int = 2,
+    n_init: int = 4,
     search_cells: int = 10_000,
     tol: float = 3e-4,
     max_iter: int = 500,
@@ -87,7 +87,9 @@ def latent_classes(
     model = LatentClassModel(n_classes, **options, tol=tol, random_state=generator)
     cells = model._fit(measurements.values, annotations)
     probabilities, scores = adjusted_scores(model.fit_, cells, measurements, generator)
-    alignment, embedding = Alignment.learn(scores @ embedding_scale(stored), cells.levels[cells.unit], generator)
+    alignment, embedding = Alignment.learn(
+        scores @ embedding_scale(stored), probabilities, cells.levels[cells.unit], generator
+    )
     _report(model.fit_, n_classes, max_classes)
     write_classes(stored, Classes(model.fit_, alignment, list(batches), sample_key), probabilities, embedding)
 
@@ -98,7 +100,9 @@ def carry_classes(classes: Classes, query: Stored, batches: pd.DataFrame, *, sam
     fit, cells = classes.fit.infer(measurements.values, annotations, reuse=same_donors)
     probabilities, scores = adjusted_scores(fit, cells, measurements, np.random.default_rng(0))
     known = classes.fit.labels.find(fit.labels, reuse=same_donors)[0]
-    alignment, embedding = classes.alignment.carry(scores @ embedding_scale(query), cells.levels[cells.unit], known)
+    alignment, embedding = classes.alignment.carry(
+        scores @ embedding_scale(query), probabilities, cells.levels[cells.unit], known
+    )
     write_classes(query, replace(classes, fit=fit, alignment=alignment), probabilities, embedding)
 
 
