@@ -15,7 +15,7 @@ from common import print_table
 COUNTS = {"likelihood": "negative_binomial", "loading_sd": 0.6, "mean_count": {"rna": 1}}
 DESIGNS = {
     "Gaussian": (200, {}, {}),
-    "Gaussian, 330 features": (200, {"n_features": (300, 30)}, {}),
+    "Gaussian, 330 features": (50, {"n_features": (300, 30)}, {}),
     "Negative binomial": (200, COUNTS, {}),
     "Gaussian, samples, 30% lack a modality": (
         50,
@@ -65,7 +65,7 @@ def main() -> None:
     if "large" in options.parts:
         print_table("Runs flagged, of data from the model: 100,000 cells", false_alarms(LARGE, 100_000, options.share))
     if "faults" in options.parts:
-        print_table("Planted faults: 500 cells", power(max(int(50 * options.share), 1)))
+        print_table("Planted faults: 500 cells", power(max(int(20 * options.share), 1)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import numpy as np
 
 from .._model import packed
 from .._model.families import Bernoulli, CensoredGaussian, Poisson
-from .._model.hierarchy import constant_within
 from .._model.posterior import Posterior
 from .._model.prediction import Prediction
 from .._model.problem import Modality, Problem
@@ -34,7 +33,7 @@ def spread_evenly(strata: np.ndarray, size: int, rng: np.random.Generator) -> np
 
 def choose_features(problem: Problem, size: int, rng: np.random.Generator) -> np.ndarray:
     """Choose up to `size` of the features that any cell has, equally from each modality."""
-    present = np.flatnonzero(problem.observed.any(axis=0)[problem.modality_of_feature])
+    present = np.flatnonzero(np.asarray(problem.observed.any(axis=0))[problem.modality_of_feature])
     return present[spread_evenly(problem.modality_of_feature[present], size, rng)]
 
 
@@ -61,7 +60,7 @@ class FeatureSums(NamedTuple):
 class CellSums(NamedTuple):
     """Over each cell's observed entries, as (cells, modalities)."""
 
-    count: np.ndarray
+    n_values: np.ndarray
     residuals: np.ndarray
     squares: np.ndarray
     outliers: np.ndarray
@@ -115,7 +114,7 @@ class ResidualSample:
         norms = np.sqrt(_sum_squares(residuals) + _sum_squares(absorbed))
         for part in (residuals, absorbed):
             part *= (np.sqrt(seen.sum(axis=0)) / np.maximum(norms, 1e-12)).astype(np.float32)
-        n_varying = (~constant_within(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)).sum()
+        n_varying = (~problem.of_samples).sum()
         spent = (hierarchy.n_samples + n_varying + structure.n_factors) / (n_fitted or problem.n_cells)
         cells = CellSums(*of_cells.transpose(1, 0, 2))
         return cls(features, seen, residuals, absorbed, max(1 - float(spent), 0.05), of_features, cells)
@@ -173,8 +172,10 @@ def _of_modality(
 
 
 def zero_of(modality: Modality) -> np.ndarray:
-    """Standardise each feature's zero, or what scaling made of zero."""
-    zero = 0 if modality.floor is None or modality.family.discrete else modality.floor
+    """Standardise each feature's zero. A minimum that many values share is what scaling made of zero."""
+    ranges, zero = modality.ranges, np.zeros(len(modality.center))
+    if ranges is not None and not modality.family.discrete:
+        zero = np.where(ranges.at_minimum > np.maximum(ranges.count / 10, 2), ranges.minimum, 0)
     return (zero - modality.center) / modality.scale
 
 

@@ -93,7 +93,8 @@ def _draw_pairs(ax: Axes, pairs: pd.DataFrame, labels: pd.Index) -> Axes:
     rows, values = np.arange(len(pairs)), pairs["correlation"].to_numpy()
     limits = pairs["noise_limit"].clip(lower=LARGE_CORRELATION).to_numpy()
     band = ax.barh(rows, 2 * limits, 1, -limits, color=GREY, alpha=0.2, lw=0, label="Below the threshold")
-    across, handles = _is_across(pairs), [band]
+    across = _is_across(pairs)
+    handles: list[Any] = [band]
     for own, name, color, marker in (
         (~across, "Within a modality", PALETTE[0], "o"),
         (across, "Across modalities", PALETTE[1], "D"),

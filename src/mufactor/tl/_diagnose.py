@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._model.labels import listing
-from .._scverse import annotations, writing
+from .._scverse import obs_columns, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
@@ -85,50 +86,64 @@ def diagnose(
     >>> bool(mf.tl.diagnose(mdata).loc["dimension", "flagged"])
     True
     """
+    options = {name: value for name, value in locals().items() if name not in ("data", "key")}
     writing.check_writable(data)
-    stored, generator = Stored(data, key), np.random.default_rng(rng)
-    named = [_named(stored, keys) for keys in (groupby, obs_keys, depth_key)]
-    stored.feature_labels(gene_symbols)
+    stored = Stored(data, key)
+    results = run_checks(stored, **options)
+    for name, value in results.items():
+        stored.save(name, value)
+    return results["diagnostics"].copy()
+
+
+def run_checks(
+    stored: Stored,
+    *,
+    groupby: str | Iterable[str] | None = None,
+    obs_keys: str | Iterable[str] | None = None,
+    depth_key: str | Iterable[str] | None = None,
+    refit: bool = True,
+    max_cells: int | None = None,
+    gene_symbols: str | None = None,
+    rng: int | np.random.Generator | None = 0,
+) -> dict[str, Any]:
+    """Make what `diagnose` stores, and write nothing."""
+    named, generator = [_named(stored, keys) for keys in (groupby, obs_keys, depth_key)], np.random.default_rng(rng)
     sample = CellSample(stored, max_cells, generator)
     checked = _checked(sample, gene_symbols, generator)
+    findings = list(_obs_findings(sample, checked, *named))
     features, structure = shape.feature_table(checked), ResidualStructure(checked.sample)
     pairs = structure.pairs(checked.owner)
-    findings = [
+    findings += [
         correlation.dimension(checked, structure, generator),
         correlation.local_dependence(checked, pairs),
         *factors.identification(checked, features),
         *_refit_findings(sample, checked, refit, max_cells, generator),
         *shape.shape_findings(checked, features),
         factors.score_certainty(checked),
-        *_obs_findings(sample, checked, *named),
     ]
-    table = by_check(findings, _judge(sample, checked, findings))
-    results = {
-        "diagnostics": table,
+    return {
+        "diagnostics": by_check(findings, _judge(sample, checked, findings)),
         "diagnostic_parts": by_part(findings),
         "feature_diagnostics": _labelled(checked, features),
         "donor_diagnostics": shape.donor_table(checked),
         "residual_correlation": correlation.correlation_tables(checked, structure, pairs),
         "diagnostics_params": {"n_cells": len(sample.cells), "n_compared_features": len(checked.sample.features)},
     }
-    for name, value in results.items():
-        stored.save(name, value)
-    return table.copy()
 
 
 def _named(stored: Stored, keys: str | Iterable[str] | None) -> dict[str, pd.Series] | None:
-    return None if keys is None else {name: stored.container.column(name) for name in annotations.as_names(keys)}
+    return None if keys is None else {name: stored.container.column(name) for name in obs_columns.as_names(keys)}
 
 
 def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Generator) -> Checked:
-    fit = sample.stored.model.fit_
+    fit, labels = sample.stored.model.fit_, sample.labels(gene_symbols)
     n_cells = int(fit.effects.sample_sizes.sum())
     residuals = ResidualSample.of(sample.posterior, fit.layout.structure, rng, n_cells)
     if len(residuals.features) < (n_features := sample.n_features):
         logger.info(
             "Comparing the residuals of %d of %d features with each other.", len(residuals.features), n_features
         )
-    return Checked(fit, sample.posterior, residuals, sample.labels(gene_symbols), n_cells)
+    return Checked(fit, sample.posterior, residuals, labels, n_cells)
 
 
 def _refit_findings(
@@ -164,23 +179,23 @@ def _obs_findings(
 ) -> Iterator[Finding]:
     """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
     stored, cells = sample.stored, sample.cells
-    available, modelled, tested = annotations.all_columns(stored), annotations.modelled(stored), tested_columns(stored)
+    available, modelled, tested = obs_columns.all_columns(stored), obs_columns.modelled(stored), tested_columns(stored)
     if depths is None:
         depths = {
             name: own
             for name, own in available.items()
-            if annotations.DEPTH.search(name) and annotations.is_number(own)
+            if obs_columns.DEPTH.search(name) and obs_columns.is_number(own)
         }
-    if wrong := [name for name, own in depths.items() if not annotations.is_number(own)]:
+    if wrong := [name for name, own in depths.items() if not obs_columns.is_number(own)]:
         raise ValueError(f"`depth_key` must name columns of numbers, and {listing(wrong)} isn't one.")
-    yield from depth.depth(checked, annotations.as_numbers(depths, cells))
+    yield from depth.depth(checked, obs_columns.as_numbers(depths, cells))
 
-    variables = annotations.as_variables({name: own for name, own in available.items() if name not in depths}, cells)
+    variables = obs_columns.as_variables({name: own for name, own in available.items() if name not in depths}, cells)
     if technical is None:
         lacking = variables.drop(columns=[*modelled, *tested], errors="ignore")
-        yield from columns.unit_dependence(checked, lacking, set(filter(annotations.TECHNICAL.search, lacking)))
+        yield from columns.unit_dependence(checked, lacking, set(filter(obs_columns.TECHNICAL.search, lacking)))
     else:
-        yield from columns.unit_dependence(checked, annotations.required(technical, cells, "obs_keys"), technical)
+        yield from columns.unit_dependence(checked, obs_columns.required(technical, cells, "obs_keys"), technical)
 
     donors = stored.labels("donor")
     if groupings is None:
@@ -188,7 +203,7 @@ def _obs_findings(
         table = labels[[name for name in labels if name in tested or labels[name].nunique() <= MOST_GROUPS]]
         table = table.drop(columns=stored.arguments["donor_key"] or [], errors="ignore")
     else:
-        table = annotations.required(groupings, cells, "groupby")
+        table = obs_columns.required(groupings, cells, "groupby")
     wanted = [name for name in groupings or tested if name in table]
     yield from groups.group_findings(checked, table, wanted, None if donors is None else donors.codes[cells])
 

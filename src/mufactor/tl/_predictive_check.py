@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.utils import check_scalar
 
 from .._model.labels import unknown
-from .._scverse import annotations, writing
+from .._scverse import obs_columns, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
@@ -76,7 +76,7 @@ def predictive_check(
     sample = CellSample(stored, max_cells, generator)
     groups, labels = _groups(stored, groupby, sample.cells), sample.labels(gene_symbols)
     present = choose_features(sample.posterior.problem, max_features if features is None else len(labels), generator)
-    chosen = present if features is None else present[_find(labels[present], annotations.as_names(features))]
+    chosen = present if features is None else present[_find(labels[present], obs_columns.as_names(features))]
     replicator = Replicator(stored.model.fit_, sample.posterior, chosen)
     table = predictive_table(Summaries(replicator, labels, groups), n_simulations, generator)
     summary = by_statistic(table)
@@ -88,9 +88,9 @@ def predictive_check(
 def _groups(stored: Stored, groupby: str | None, cells: np.ndarray) -> pd.Categorical | None:
     container = stored.container
     if groupby is not None:
-        return annotations.required({groupby: container.column(groupby)}, cells, "groupby")[groupby].array
+        return obs_columns.required({groupby: container.column(groupby)}, cells, "groupby")[groupby].array
     names = (name for name in (*tested_columns(stored), "condition") if name in container.column_names())
-    labels = annotations.as_variables({name: container.column(name) for name in names}, cells).select_dtypes("category")
+    labels = obs_columns.as_variables({name: container.column(name) for name in names}, cells).select_dtypes("category")
     return labels.iloc[:, 0].array if labels.shape[1] else None
 
 

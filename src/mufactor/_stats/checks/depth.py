@@ -103,5 +103,8 @@ def _from_data(checked: Checked) -> Iterator[_Depth]:
         elif modality.family.discrete:
             logs = _log(pd.Series(cells.total[:, index]), f"the total counts{place}")
             yield _Depth(logs, "Give these counts size factors: see `size_factor_key`.", is_total=True)
-        elif modality.family.name != "censored" and cells.detected[:, index].sum() < 0.95 * cells.count[:, index].sum():
+        elif (
+            modality.family.name != "censored"
+            and cells.detected[:, index].sum() < 0.95 * cells.n_values[:, index].sum()
+        ):
             yield _Depth(_log(pd.Series(cells.detected[:, index]), f"the number of features detected{place}"), RECORD)

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.linalg
 from scipy import sparse, stats
 
-from ..._model.hierarchy import constant_within, mean_by
+from ..._model.hierarchy import mean_by
 from ..._model.problem import Modality
 from .checked import Checked
 
@@ -100,7 +100,7 @@ def of_offsets(checked: Checked, column: pd.Series, of_donors: bool, level: floa
     unit_of_sample = hierarchy.donor_of_sample if of_donors else np.arange(hierarchy.n_samples)
     unit_of_cell, n_units = unit_of_sample[hierarchy.sample_of_cell], unit_of_sample.max() + 1
     offsets = mean_by(unit_of_sample, checked.posterior.shared.donors.sample_offsets[:, features], n_units)
-    covariates = problem.design[:, constant_within(unit_of_cell, problem.design, n_units)]
+    covariates = problem.design[:, problem.of_donors if of_donors else problem.of_samples]
     peers = hierarchy.donor_of_cell * (hierarchy.has_donors and not of_donors)
     for index, modality in checked.modalities.items():
         cells, own = np.flatnonzero(column.notna() & problem.observed[:, index]), checked.owner == index

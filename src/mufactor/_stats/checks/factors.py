@@ -96,17 +96,12 @@ def _psi(checked: Checked, leverage: np.ndarray) -> Finding:
 
 
 def _indicators(checked: Checked) -> Finding:
-    """Compare each factor's two largest standardised loadings with all that isn't noise."""
-    fit, n_cells = checked.fit, checked.n_fitted * checked.sample.free_share
-    n_factors, mask = checked.scores.shape[1], fit.layout.structure.loading_mask
-    information = fit.parameters.loadings[:, :n_factors] ** 2 * fit.mean_weight[:, None]
-    total = 1 + information.sum(axis=1, keepdims=True)
-    squares, chance = information / total, mask[:, :n_factors] / (total * n_cells)
-    significant = squares > special.ndtri(FALSE_ALARMS / len(squares)) ** 2 * chance
-    diffuse = (squares - chance).sum(axis=0) - 3 * np.sqrt(2 * (chance**2).sum(axis=0))
-    best = np.argsort(-squares, axis=0)[:2]
-    top = np.take_along_axis(squares, best, axis=0).sum(axis=0)
-    share = top / np.maximum.reduce([top, (squares * significant).sum(axis=0), diffuse, np.full_like(top, 1e-12)])
+    fit, n_factors = checked.fit, checked.scores.shape[1]
+    loadings = fit.parameters.loadings[:, :n_factors] * np.sqrt(fit.mean_weight)[:, None]
+    total = 1 + (loadings**2).sum(axis=1, keepdims=True)
+    chance = fit.layout.structure.loading_mask[:, :n_factors] / (total * checked.n_fitted * checked.sample.free_share)
+    loadings, best = loadings / np.sqrt(total), np.argsort(-(loadings**2) / total, axis=0)[:2]
+    share = np.array([_share_in(best[:, k], k, loadings, chance[:, k]) for k in range(n_factors)])
     weak = np.argsort(-share, kind="stable")[: max((share > MOST_IN_TWO).sum(), 1)]
     places = np.flatnonzero(np.isin(fit.layout.schema.positions(checked.problem), best[:, weak[0]]))
     return Finding(
@@ -120,6 +115,17 @@ def _indicators(checked: Checked) -> Finding:
         remedy="Lower `n_factors`, and join such a pair with `residual_links`. A program needs more features.",
         factors=tuple(weak),
     )
+
+
+def _share_in(best: np.ndarray, factor: int, loadings: np.ndarray, chance: np.ndarray) -> float:
+    """Compare some squared standardised loadings with what the other features have beyond their `chance` variance."""
+    top, rest = (loadings[best, factor] ** 2).sum(), np.setdiff1d(np.flatnonzero(chance), best)
+    own, others, chance = loadings[rest, factor], np.delete(loadings[rest], factor, axis=1), chance[rest]
+    significant = (own**2)[own**2 > special.ndtri(FALSE_ALARMS / len(loadings)) ** 2 * chance].sum()
+    # A slight error of rotation borrows many small loadings from the other factors.
+    own = own - others @ np.linalg.lstsq(others, own)[0]
+    diffuse = (own**2 - chance).sum() - 3 * np.sqrt(2 * (chance**2).sum())
+    return float(top / max(top + max(significant, diffuse), 1e-12))
 
 
 def _collinearity(checked: Checked) -> Finding:
@@ -143,7 +149,8 @@ def _flatness(checked: Checked) -> Finding:
     free = checked.fit.layout.structure.free
     values, vectors = np.linalg.eigh(free_error(checked))
     edge, scale = noise_edge(checked.n_fitted * checked.sample.free_share, checked.problem.n_features)
-    ratio = (edge + 3 * scale) * values
+    # A free ψ lets a factor of noise grow about a tenth stronger than a principal component.
+    ratio = 1.1 * (edge + 3 * scale) * values
     finding = Finding("identification", "flat_likelihood", "the strength of noise over that of the weakest factor")
     weak = free.start + np.unique(np.abs(vectors[:, -max((ratio > 1).sum(), 1) :]).argmax(axis=0))
     return replace(
