@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .._model.labels import as_categorical
-from .._scverse.annotations import is_number
+from .._scverse.obs_columns import is_number
 from .._scverse.stored import Stored
 from ._figure import inches, longest, name_ticks
 

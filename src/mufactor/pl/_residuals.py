@@ -12,12 +12,12 @@ from matplotlib.lines import Line2D
 
 from .._model.families import FAMILIES
 from .._model.labels import unknown
-from .._scverse.annotations import as_names
+from .._scverse.obs_columns import as_names
 from .._scverse.stored import Stored, take_cells
 from .._stats import residual_profiles as profiles
 from ._figure import GREY, INK, LEGEND_ROWS, check_positive, colors, label, longest, note, panel, side_legend
 
-EXACT_ENTRIES, OTHER_ENTRIES = 2**21, 2**19
+EXACT_ENTRIES, OTHER_ENTRIES = 2_100_000, 420_000
 FEWEST_CELLS, MOST_CELLS = 100, 5000
 CELLS_PER_GROUP = 5
 MOST_DOTS = 4000
