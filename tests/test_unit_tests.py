@@ -106,7 +106,7 @@ def test_exchanging_donors_is_the_exact_test(sizes, smallest):
 @pytest.mark.parametrize("n", [8, 20])
 def test_permutation_keeps_pairs(n):
     rng = np.random.default_rng(4)
-    y = rng.normal(size=(n, 2)) + [0, 0.6] + rng.normal(0, 10, (n, 1))
+    y = rng.normal(size=(n, 2)) + np.array([0, 0.6]) + rng.normal(0, 10, (n, 1))
     row = run("~ c", {"c": list("ab" * n)}, np.repeat(range(n), 2), y, PERMUTATION).iloc[0]
     peer = stats.permutation_test([y[:, 1] - y[:, 0]], np.mean, permutation_type="samples", rng=0)
     assert row["pvalue"] == pytest.approx(peer.pvalue, abs=1e-12 if n == 8 else 0.02)

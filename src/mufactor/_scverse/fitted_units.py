@@ -23,6 +23,8 @@ from .stored import Stored
 
 logger = logging.getLogger("mufactor")
 
+MOST_GROUPS = 1000
+
 
 def read_donors(stored: Stored, donor_key: str | None, independent: bool) -> tuple[np.ndarray, pd.Index]:
     """Find each cell's replicate, as codes and their labels. Cells never become replicates by default."""
@@ -57,6 +59,8 @@ class FittedUnits:
         if groupby is None:
             return cls(stored, units, pd.Categorical.from_codes(np.zeros(len(units), int), [""]))
         groups = as_categorical(stored.container.column(groupby), keep_order=True)
+        if len(groups.categories) > MOST_GROUPS:
+            raise ValueError(f"{groupby!r} has {len(groups.categories)} values. Group by a column of labels instead.")
         if n_missing := int(groups.isna().sum()):
             logger.info("%d cells have no %r, and are left out.", n_missing, groupby)
         units = units.split(groups.codes)

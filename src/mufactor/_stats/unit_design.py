@@ -99,7 +99,8 @@ class UnitDesign:
         means = mean_by(self.donor, model.directions(hypothesis.weights), n_donors)[self.donor]
         # Beside an interaction, a donor-level column stands for a difference in only some of each donor's units.
         is_whole = (means**2).sum() > 0.9 * len(hypothesis.weights)
-        return is_whole and constant_within(self.donor, self.matrix[:, hypothesis.weights.any(axis=0)], n_donors).all()
+        columns = self.matrix[:, hypothesis.weights.any(axis=0)]
+        return bool(is_whole and constant_within(self.donor, columns, n_donors).all())
 
     @cached_property
     def _plain_model(self) -> UnitModel:

@@ -98,7 +98,7 @@ def spread_within(scores: np.ndarray, own_variance: np.ndarray, units: Units, gr
     """
     squares = np.zeros(own_variance.shape)
     means = mean_by(units.of_cell, scores, len(units))
-    for tile in tiles(*scores.shape, entries=max(2**19, squares.size)):
+    for tile in tiles(len(scores), scores.shape[1], entries=max(2**19, squares.size)):
         squares += sum_by(units.of_cell[tile], (scores[tile] - means[units.of_cell[tile]]) ** 2, len(units))
     df, n_groups = units.sizes[:, None] - 1.0, groups.max() + 1
     total = sum_by(groups, df, n_groups)

@@ -2,10 +2,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.utils import check_scalar
 
 from .._model.formula import columns_of, tidy_table
 from .._model.labels import listing, unknown
@@ -109,6 +111,7 @@ def associate(
     [['condition[T.treated]', 10.0, 'between donors']]
     """
     stored, how = Stored(data, key), Method.of(method, n_permutations, rng)
+    check_scalar(min_cells, "min_cells", Integral, min_val=0)
     writing.check_writable(data)
     donors, _ = read_donors(stored, donor_key, independent)
     cells = _read_columns(stored, formula, groupby, donor_key)
@@ -140,7 +143,8 @@ def associate(
     if mixes_types:
         logger.info(COMPOSITION)
     record = {"table": table, "overall": overall, "skipped": tests.skipped, "formula": formula, "method": method}
-    stored.save("associations", record | ({} if groupby is None else {"groupby": groupby}))
+    given = {"groupby": groupby, "donor_key": donor_key, "independent": bool(independent)}
+    stored.save("associations", record | {name: value for name, value in given.items() if value is not None})
     return table.copy()
 
 
