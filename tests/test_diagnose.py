@@ -191,6 +191,14 @@ def test_features_at_fault_are_left_out_of_the_test():
     assert table.loc[~table["flagged"], "contrast_shift"].isna().all()
 
 
+def test_a_fit_without_its_donors_is_told_of_them():
+    adata = faults.fitted(single(), {"donor_key": None})
+    mf.tl.associate(adata, "~ condition", donor_key="donor")
+    row = mf.tl.diagnose(adata, refit=False).loc["unit_dependence"]
+    assert "`donor_key='donor'`" in row["advice"]
+    assert row["contrast_shift"] == 0
+
+
 def with_gaps():
     adata = single(1)
     adata.X[np.random.default_rng(0).random(adata.shape) < 0.1] = np.nan
@@ -205,6 +213,7 @@ def censored():
 
 KINDS = {
     "no donors": (lambda: single(n_donors=1), {"donor_key": None}),
+    "samples alone": (single, {"donor_key": None, "sample_key": "donor"}),
     "bulk": (lambda: single(n_cells=100, n_donors=100, offset_sd=0), {}),
     "one factor": (lambda: single(n_factors=1), {"n_factors": 1}),
     "samples, missing": (lambda: faults.clean(0, samples_per_donor=2, missing=0.3), {"sample_key": "sample"}),
@@ -262,6 +271,12 @@ def test_a_subset_of_cells_is_stated_and_covers_every_donor(caplog):
     assert adata.uns["factor"]["diagnostics_params"]["n_cells"] == 400
     assert adata.uns["factor"]["donor_diagnostics"]["n_cells"].min() == adata.obs["donor"].value_counts().min()
     assert table.loc["dimension", "flagged"]
+
+
+def test_a_subset_does_not_overweight_cells_that_lack_a_modality():
+    mdata = faults.fitted(faults.clean(0, 2000, (6, 40), missing=0.1))
+    whole, subset = (mf.tl.diagnose(mdata, refit=False, max_cells=n).loc["score_certainty"] for n in (2000, 300))
+    assert subset["value"] == pytest.approx(whole["value"], rel=1e-6)
 
 
 def test_strata_share_the_places_equally():

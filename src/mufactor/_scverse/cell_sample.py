@@ -45,6 +45,12 @@ class CellSample:
     def choose(self, size: int, rng: np.random.Generator) -> np.ndarray:
         return spread_evenly(self._strata, size, rng)
 
+    @property
+    def weights(self) -> np.ndarray:
+        """How many cells each chosen one stands for."""
+        chosen = self._strata[self.cells]
+        return np.bincount(self._strata)[chosen] / np.bincount(chosen)[chosen]
+
     def data(self, cells: np.ndarray) -> tuple[dict[str, Aligned], Metadata, np.ndarray]:
         """Take some cells' input and stored scores."""
         return *take_cells(self._inputs, self._metadata, cells), self.stored.scores[cells]

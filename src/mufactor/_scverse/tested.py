@@ -14,7 +14,7 @@ from .fitted_units import FittedUnits, read_donors
 from .stored import Stored
 
 
-def tested_columns(stored: Stored) -> list[str]:
+def columns_under_test(stored: Stored) -> list[str]:
     """Name the columns of the stored test's formula."""
     record = stored.record.get("associations")
     return [] if record is None else columns_of(str(record["formula"]))
@@ -24,7 +24,7 @@ def read_retest(stored: Stored, checked: Checked, cells: np.ndarray) -> Retest:
     """Pose the test on some cells. Where it had a `contrast` or `reference`, its columns' coefficients stand in."""
     record = stored.record["associations"]
     formula, donor_key = str(record["formula"]), record.get("donor_key")
-    donors, _ = read_donors(stored, donor_key, independent=(donor_key or stored.arguments["donor_key"]) is None)
+    donors, _ = read_donors(stored, donor_key, bool(record.get("independent", False)))
     table = tidy_table(formula, stored.container.table(columns_of(formula)))
     found, adjust = FittedUnits.read(stored, donors, table, record.get("groupby")).with_covariates()
     design = UnitDesign.build(formula, table.iloc[found.units.first_cell], found.units.donor, adjust=adjust)

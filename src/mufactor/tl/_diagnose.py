@@ -12,7 +12,7 @@ from .._scverse import obs_columns, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._scverse.tested import read_retest, tested_columns
+from .._scverse.tested import columns_under_test, read_retest
 from .._stats.checks import columns, correlation, depth, factors, groups, refits, shape
 from .._stats.checks.checked import Checked
 from .._stats.checks.finding import Finding, by_check, by_part
@@ -143,14 +143,16 @@ def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Genera
         logger.info(
             "Comparing the residuals of %d of %d features with each other.", len(residuals.features), n_features
         )
-    return Checked(fit, sample.posterior, residuals, labels, n_cells)
+    return Checked(fit, sample.posterior, residuals, labels, sample.weights, n_cells, sample.stored.is_projection)
 
 
 def _refit_findings(
     sample: CellSample, checked: Checked, refit: bool, max_cells: int | None, rng: np.random.Generator
 ) -> list[Finding]:
     if not refit or sample.stored.is_projection:
-        return refits.skipped("the model was fitted to other cells." if refit else "`refit=False`.")
+        return refits.skipped(
+            "the model was fitted to other cells: check the reference." if refit else "`refit=False`."
+        )
     cells = sample.cells
     if not (max_cells or sample.is_exact) and (size := enough_cells(sample.n_features, MOST_ENTRIES // 4)) < len(cells):
         logger.info("Fitting again on %d cells.", size)
@@ -161,7 +163,7 @@ def _refit_findings(
 def _judge(
     sample: CellSample, checked: Checked, findings: list[Finding]
 ) -> Callable[[list[Finding]], tuple[float, str]] | None:
-    if not (tested_columns(sample.stored) and any(finding.flagged for finding in findings)):
+    if not (columns_under_test(sample.stored) and any(finding.flagged for finding in findings)):
         return None
     try:
         return read_retest(sample.stored, checked, sample.cells).judge
@@ -179,7 +181,11 @@ def _obs_findings(
 ) -> Iterator[Finding]:
     """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
     stored, cells = sample.stored, sample.cells
-    available, modelled, tested = obs_columns.all_columns(stored), obs_columns.modelled(stored), tested_columns(stored)
+    available, modelled, tested = (
+        obs_columns.all_columns(stored),
+        obs_columns.modelled(stored),
+        columns_under_test(stored),
+    )
     if depths is None:
         depths = {
             name: own

@@ -12,7 +12,7 @@ from .._scverse import obs_columns, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._scverse.tested import tested_columns
+from .._scverse.tested import columns_under_test
 from .._stats.predictive import Replicator, Summaries, by_statistic, predictive_table
 from .._stats.residual_sample import choose_features
 
@@ -89,7 +89,7 @@ def _groups(stored: Stored, groupby: str | None, cells: np.ndarray) -> pd.Catego
     container = stored.container
     if groupby is not None:
         return obs_columns.required({groupby: container.column(groupby)}, cells, "groupby")[groupby].array
-    names = (name for name in (*tested_columns(stored), "condition") if name in container.column_names())
+    names = (name for name in (*columns_under_test(stored), "condition") if name in container.column_names())
     labels = obs_columns.as_variables({name: container.column(name) for name in names}, cells).select_dtypes("category")
     return labels.iloc[:, 0].array if labels.shape[1] else None
 

@@ -23,8 +23,11 @@ class Checked:
     posterior: Posterior
     sample: ResidualSample
     labels: np.ndarray
+    weights: np.ndarray
+    """How many of the object's cells each checked one stands for."""
     n_fitted: int
-    """How many cells the parameters were estimated from."""
+    """How many cells the fit or the projection had."""
+    is_projection: bool
 
     @property
     def problem(self) -> Problem:

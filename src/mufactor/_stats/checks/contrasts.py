@@ -16,6 +16,7 @@ from ..unit_design import UnitDesign
 from ..unit_scores import Evidence, UnitScores
 from ..units import Units
 from .checked import Checked
+from .explained import is_labels
 from .finding import Finding
 
 LARGE_SHIFT = 1.0
@@ -36,6 +37,8 @@ class Retest:
         """Find the largest shift of any contrast, in standard errors, and word it."""
         features = pd.unique(np.concatenate([finding.features for finding in flagged]))
         columns = [finding.column for finding in flagged if finding.column is not None]
+        if columns and self._marks_replicates(columns[0]):
+            return 0.0, f"The test already compares donors, each with its own levels of {columns[0].name}."
         if columns:
             how, table = f"Adjusting for {columns[0].name}", self._adjusted(columns[0])
         elif len(features):
@@ -50,6 +53,10 @@ class Retest:
                 return np.nan, f"The significant contrasts of {listing(affected)} rest on such a factor."
             return np.nan, "No significant contrast rests on such a factor." * bool(names)
         return self._compared(how, table)
+
+    def _marks_replicates(self, column: pd.Series) -> bool:
+        donors = pd.Series(self.units.donor[self.units.of_cell])
+        return is_labels(column) and bool((donors.groupby(column.array, observed=True).nunique() == 1).all())
 
     def _compared(self, how: str, table: pd.DataFrame) -> tuple[float, str]:
         before = self._baseline

@@ -23,18 +23,19 @@ def error_covariance(checked: Checked) -> np.ndarray:
     """Average the scores' posterior covariance, given their samples' effects, over the cells that have any data."""
     posterior, n_factors, cells = checked.posterior, checked.scores.shape[1], checked.problem.observed.any(axis=1)
     rows = np.flatnonzero(cells) if posterior.own_index is None else posterior.own_index[cells]
-    mean = np.bincount(rows, minlength=len(posterior.own_covariance)) @ posterior.own_covariance / len(rows)
+    weights = np.bincount(rows, checked.weights[cells], len(posterior.own_covariance))
+    mean = weights @ posterior.own_covariance / weights.sum()
     return packed.unpack(mean[:, None])[0, :n_factors, :n_factors]
 
 
 def score_certainty(checked: Checked) -> Finding:
     """Find the share of each factor's variance within samples that its scores miss."""
     structure, n_cells = checked.fit.layout.structure, checked.n_fitted * checked.sample.free_share
-    aspect = structure.loading_mask[:, : structure.n_factors].sum(axis=0) / n_cells
+    aspect = structure.loading_mask[:, : structure.n_factors].sum(axis=0) / n_cells * (not checked.is_projection)
     # Loadings that were fitted to noise make scores look surer than they are. The spiked covariance model undoes that.
     excess = np.maximum(1 / np.diag(error_covariance(checked)) - 1 - aspect, 2 * np.sqrt(aspect))
     signal = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
-    error = 1 - np.maximum(signal**2 - aspect, 0) / (signal**2 + signal)
+    error = 1 - np.maximum(signal**2 - aspect, 0) / np.maximum(signal**2 + signal, 1e-12)
     limit = MOST_ERROR * (1 - special.ndtri(FALSE_ALARMS) * np.sqrt(2 / n_cells))
     weak = np.argsort(-error)[: max((error > limit).sum(), 1)]
     return Finding(
@@ -55,9 +56,11 @@ def identification(checked: Checked, features: pd.DataFrame) -> Iterator[Finding
     structure, fit = checked.fit.layout.structure, checked.fit
     if not checked.problem.discrete.all():
         yield _psi(checked, features["leverage"].to_numpy())
-    yield _indicators(checked)
     if structure.n_factors > 1:
         yield _collinearity(checked)
+    if checked.is_projection:
+        return
+    yield _indicators(checked)
     if structure.n_free:
         yield _flatness(checked)
     yield Finding(
@@ -147,7 +150,7 @@ def _collinearity(checked: Checked) -> Finding:
 def _flatness(checked: Checked) -> Finding:
     """Where a factor is no stronger than noise, many directions fit equally well."""
     free = checked.fit.layout.structure.free
-    values, vectors = np.linalg.eigh(free_error(checked))
+    values, vectors = np.linalg.eigh(_free_error(checked))
     edge, scale = noise_edge(checked.n_fitted * checked.sample.free_share, checked.problem.n_features)
     # A free ψ lets a factor of noise grow about a tenth stronger than a principal component.
     ratio = 1.1 * (edge + 3 * scale) * values
@@ -163,7 +166,7 @@ def _flatness(checked: Checked) -> Finding:
     )
 
 
-def free_error(checked: Checked) -> np.ndarray:
+def _free_error(checked: Checked) -> np.ndarray:
     """Find the free factors' error covariance relative to their variance. Its eigenvalues are `1 / (1 + strength)`."""
     free = checked.fit.layout.structure.free
     whitening = np.linalg.inv(packed.root(checked.fit.parameters.cell_covariance[free, free]))

@@ -132,13 +132,14 @@ def _remedy(name: str, is_high: bool, modality: Modality, table: pd.DataFrame) -
 
 
 def donor_table(checked: Checked) -> pd.DataFrame:
-    """Describe each donor's residuals, and the size of its effects in units of their SD among donors."""
+    """Describe each donor's residuals, and the size of its effects in SDs. Without donors, use samples."""
     hierarchy, parameters, cells = checked.problem.hierarchy, checked.posterior.parameters, checked.sample.of_cells
     count, *sums = (sum_by(hierarchy.donor_of_cell, own.sum(axis=1), hierarchy.n_donors) for own in cells[:4])
     mean, square, outliers = sums / np.where(count > 0, count, np.nan)
     per_donor = np.bincount(hierarchy.donor_of_sample)[:, None]
     offsets = mean_by(hierarchy.donor_of_sample, checked.posterior.shared.donors.sample_offsets, hierarchy.n_donors)
     variance = parameters.donor_variance + parameters.sample_variance / per_donor
+    labels = hierarchy.donor_labels if hierarchy.has_donors else [own or "all" for own in hierarchy.sample_labels]
     table = pd.DataFrame(
         {
             "n_cells": np.bincount(hierarchy.donor_of_cell),
@@ -147,6 +148,6 @@ def donor_table(checked: Checked) -> pd.DataFrame:
             "outliers": outliers,
             "offset_size": np.sqrt((offsets**2).sum(axis=1) / np.maximum(variance.sum(axis=1), 1e-12)),
         },
-        index=pd.Index(hierarchy.donor_labels, name="donor"),
+        index=pd.Index(labels, name="donor"),
     )
-    return table if hierarchy.has_donors else table.assign(offset_size=np.nan).set_axis(["all"]).rename_axis("donor")
+    return table if hierarchy.has_donors or hierarchy.has_samples else table.assign(offset_size=np.nan)
