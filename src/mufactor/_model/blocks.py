@@ -123,7 +123,7 @@ class Blocks:
     def pieces(self) -> list[np.ndarray]:
         """The cells of each block."""
         n_cells = len(self.cells)
-        n_blocks = -(-n_cells // int(np.clip(BLOCK_ENTRIES / self.entries_per_cell, 64, 8192)))
+        n_blocks = -(-n_cells // int(np.clip(BLOCK_ENTRIES / self.entries_per_cell, 64, 16384)))
         for source in self.sources:
             if source.is_dask:
                 from .cluster import pieces_along_chunks

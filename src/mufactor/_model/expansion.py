@@ -13,7 +13,7 @@ from . import packed
 from .donor_posterior import fold_blocks
 from .hierarchy import mean_by
 from .parameters import Parameters
-from .priors import COEFFICIENT_SD, LOADING_SD, SMALLEST_CENTRE, LevelPrior, Prior
+from .priors import COEFFICIENT_SD, LOADING_SD, LevelPrior, Prior
 from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries
@@ -136,7 +136,7 @@ def _shrunk(squares: np.ndarray, count: int, phi: np.ndarray, prior: LevelPrior,
         return squares / count
     # The spread follows the covariance, so the share that the data leave undetermined is moved by a scoring step.
     excess = np.trace(np.linalg.solve(phi, squares)) / prior.spread - count * len(phi)
-    factor = np.clip(max(1 + excess / max(informed, 1e-9), SMALLEST_CENTRE / prior.spread), 0.5, 2)
+    factor = np.clip(max(1 + excess / max(informed, 1e-9), prior.least_spread / prior.spread), 0.5, 2)
     total = count + prior.location_df
     return (squares + prior.location_df * prior.spread * phi) / total * factor ** (1 - informed / len(phi) / total)
 

@@ -182,7 +182,7 @@ class GeneralEngine:
         location_shift = share * (donors.location - location)
         zeta += (share * shift - location_shift)[:, :n_varying].astype(self.dtype)[problem.hierarchy.sample_of_cell]
         means = zeta, location + location_shift, self._limit_offsets(offsets, donors.sample_offsets)
-        improved = State(parameters, means, (covariance, donors.eta_variance(base)))
+        improved = State(parameters, means, (covariance, self._damped(state.variances[1], donors.eta_variance(base))))
         if not for_update:
             return improved, Summaries(objective, donors, [], np.empty(0), Slopes()), coupling
         within = [
@@ -192,6 +192,10 @@ class GeneralEngine:
         moments, extent = self._cell_moments(improved, donors, base)
         slopes = Slopes(*np.hstack([own.slopes for own in sums.modalities]))
         return improved, Summaries(objective, donors, within, moments, slopes, extent), coupling
+
+    def _damped(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Step toward a new variance of η. A large one raises the weights that then lower it, and would oscillate."""
+        return old + (new - old) / (1 + self.problem.discrete * np.maximum(old, new) / 2)
 
     def _limit_offsets(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         limit = np.where(self.problem.discrete, LARGEST_ETA_STEP / 2, np.inf)

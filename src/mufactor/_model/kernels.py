@@ -103,6 +103,23 @@ def _add_rows(total: np.ndarray, values: np.ndarray, rows: np.ndarray, source: n
             total[j] += va * source[a, j]
 
 
+@_exact
+def place_standardised(
+    tile: np.ndarray,
+    data: np.ndarray,
+    indices: np.ndarray | None,
+    indptr: np.ndarray,
+    places: np.ndarray,
+    center: np.ndarray,
+    factor: np.ndarray,
+) -> None:
+    """Write `(data - center) * factor` of the stored entries to each column's place in `tile`."""
+    for row in range(len(indptr) - 1):
+        for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = k - np.uint64(indptr[row]) if indices is None else np.uint64(indices[k])
+            tile[row, places[column]] = (data[k] - center[column]) * factor[column]
+
+
 @_fast
 def add_upper_products(out: np.ndarray, dense: np.ndarray, background: np.ndarray) -> None:
     """Add the upper triangle of `(dense[:, :n] - background).T @ dense` to `out`, where n is `len(background)`.
@@ -110,7 +127,9 @@ def add_upper_products(out: np.ndarray, dense: np.ndarray, background: np.ndarra
     Entries equal to their column's background cost nothing. Work goes by strips of columns that stay in cache.
     """
     width, n_rows, n_sparse = 144, len(dense), len(background)
-    strip = np.empty((n_rows, width), dense.dtype)
+    space = np.empty(n_rows * width + 16, dense.dtype)
+    skip = np.int64(64 - space.ctypes.data % 64) // space.itemsize  # Rows that start on a cache line load faster.
+    strip = space[skip : skip + n_rows * width].reshape(n_rows, width)
     values, rows = np.empty(n_rows * n_sparse + 1, dense.dtype), np.empty(n_rows * n_sparse + 1, np.uint16)
     ends = np.zeros(n_sparse + 1, np.uint64)
     for first in range(0, dense.shape[1], width):

@@ -16,7 +16,8 @@ OFFSET_DF = 4.0
 PSI_DF, PSI_SHARE = 1.0, 0.25
 LOG_ALPHA_SD = 1.5
 LOADING_SD, COEFFICIENT_SD = 3.0, 10.0
-SMALLEST_CENTRE = 1e-6
+NEGLIGIBLE = 0.1
+"""A centre isn't taken below this share of the sampling variance of a unit's mean. It would only crawl to zero."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class LevelPrior:
     """The multiple of Cov ζ that the covariance of u is drawn toward."""
     spent: np.ndarray
     """Degrees of freedom to take from each τ², so that it isn't too small where donors are few."""
+    least_ratio: np.ndarray
+    least_spread: float
 
 
 class Prior:
@@ -46,24 +49,44 @@ class Prior:
         self.log_alpha = self.modality_mean(np.log(parameters.dispersion))
         hierarchy = problem.hierarchy
         donors, offsets = summaries.donors, summaries.donors.offsets
-        fixed = structure.fixed_effects(problem)
+        fixed, weight = structure.fixed_effects(problem), donors.evidence.weight.sum(axis=0)
         informed = offsets.donor_weight * offsets.shrink
         spent = _spent(informed, fixed[0], hierarchy.n_donors)
-        self.donor = self._level(parameters, "donor", strength * hierarchy.has_donors, spent)
+        self.donor = self._level(
+            parameters,
+            "donor",
+            strength * hierarchy.has_donors,
+            spent,
+            weight / hierarchy.n_donors,
+            problem.n_cells / hierarchy.n_donors,
+        )
         informed = parameters.sample_variance * donors.pair_precision[donors.on_diagonal]
         spent = _spent(informed, fixed[1], hierarchy.n_samples - hierarchy.n_donors * hierarchy.has_donors)
-        self.sample = self._level(parameters, "sample", strength * hierarchy.has_samples, spent)
+        self.sample = self._level(
+            parameters,
+            "sample",
+            strength * hierarchy.has_samples,
+            spent,
+            weight / hierarchy.n_samples,
+            problem.n_cells / hierarchy.n_samples,
+        )
 
     def modality_mean(self, values: np.ndarray) -> np.ndarray:
         """Give each feature the mean of its modality."""
         return mean_by(self._modality, values, self._modality[-1] + 1)[self._modality]
 
-    def centre_step(self, gradient: np.ndarray, information: np.ndarray) -> np.ndarray:
-        """Take a scoring step for the log of a modality's centre, from its features' data alone.
+    def centre_step(
+        self, gradient: np.ndarray, information: np.ndarray, pull: np.ndarray, precision: np.ndarray | float
+    ) -> np.ndarray:
+        """Take a Newton step for the log of a modality's centre, with its features' own values eliminated.
 
-        The prior holds each variance near the centre and the centre follows them, so together they would crawl.
+        The arguments are the gradient and curvature of each feature's data, then of its prior. The prior holds each
+        value near the centre and the centre follows the values, so without this step they would crawl.
         """
-        return np.clip(self.modality_mean(gradient) / np.maximum(self.modality_mean(information), 1e-300), -0.7, 0.7)
+        held = precision / np.maximum(precision + information, 1e-300)
+        slope, curvature = held * (gradient + pull) - pull, held * information
+        curvature = self.modality_mean(curvature)
+        return np.clip(self.modality_mean(slope), -0.7 * curvature, 0.7 * curvature) / np.maximum(curvature, 1e-300)
 
     def unit(self, parameters: Parameters) -> np.ndarray:
         """What each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
@@ -105,13 +128,17 @@ class Prior:
                 total += level.location_df * (np.linalg.slogdet(relative)[1] - np.trace(relative))
         return float(total) / 2
 
-    def _level(self, parameters: Parameters, name: str, strength: float, spent: np.ndarray) -> LevelPrior:
+    def _level(
+        self, parameters: Parameters, name: str, strength: float, spent: np.ndarray, weight: np.ndarray, size: float
+    ) -> LevelPrior:
+        """Find a level's prior, from the mean `weight` and `size` of its units."""
         if not strength:
-            return LevelPrior(0, 0 * spent, 0, 0, 0 * spent)
-        ratio = 1 / self.modality_mean(self.unit(parameters) / getattr(parameters, f"{name}_variance"))
-        n_factors = self.structure.n_factors
-        spread = np.trace(self._relative_covariance(parameters, name)) / n_factors
-        return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread, spent)
+            return LevelPrior(0, 0 * spent, 0, 0, 0 * spent, 0 * spent, 0)
+        unit, n_factors = self.unit(parameters), self.structure.n_factors
+        least_ratio, least_spread = NEGLIGIBLE / np.maximum(self.modality_mean(weight * unit), 1), NEGLIGIBLE / size
+        ratio = np.maximum(1 / self.modality_mean(unit / getattr(parameters, f"{name}_variance")), least_ratio)
+        spread = max(np.trace(self._relative_covariance(parameters, name)) / n_factors, least_spread)
+        return LevelPrior(strength * OFFSET_DF, ratio, strength * n_factors, spread, spent, least_ratio, least_spread)
 
     def _relative_covariance(self, parameters: Parameters, name: str) -> np.ndarray:
         factors = np.s_[: self.structure.n_factors, : self.structure.n_factors]
@@ -119,10 +146,13 @@ class Prior:
 
 
 def _spent(informed: np.ndarray, n_fixed: np.ndarray, n_units: int) -> np.ndarray:
-    """Count what the fixed effects use up, as REML does, and what turns the posterior's mode into its mean.
+    """Correct the degrees of freedom of each τ². `informed` is the share of each unit's offset that its data determine.
 
-    `informed` is the share of each unit's offset that its data determine, (units, features).
+    The fixed effects use some up, as in REML. Intervals need the posterior's mean, which lies above its mode. And
+    where the data are weak, fitting each τ² to its own noise would inflate their common value.
     """
-    n_free = np.maximum(n_units - n_fixed, 0.5)
+    n_free, information = np.maximum(n_units - n_fixed, 0.5), (informed**2).sum(axis=0)
     kept = n_free / max(n_units, 1)
-    return (1 - kept) * informed.sum(axis=0) + kept * 2 / (n_free + OFFSET_DF) * (informed**2).sum(axis=0)
+    to_mean = 2 * kept * information / (n_free + OFFSET_DF)
+    overfit = 2 * (informed**2 * (1 - informed)).sum(axis=0) / (information + OFFSET_DF)
+    return (1 - kept) * informed.sum(axis=0) + to_mean - overfit

@@ -12,6 +12,7 @@ from . import matrices
 from .blocks import Blocks
 from .families import Family, Gaussian
 from .hierarchy import Hierarchy, constant_within
+from .profile import Ranges
 
 
 class Modality(NamedTuple):
@@ -25,12 +26,19 @@ class Modality(NamedTuple):
     center: np.ndarray
     scale: np.ndarray
     has_gaps: bool
-    floor: np.ndarray | None = None
-    """Each feature's minimum, where most values are at it: zero, or what scaling made of zero."""
-    kind: str | None = None
-    """What the values look like, as `Ranges.kind` says."""
-    count_size: float = 0.0
-    """The cube root of the mean cubed count."""
+    ranges: Ranges | None = None
+    """Of the values at hand, unless no cell has any."""
+
+    @property
+    def kind(self) -> str | None:
+        return None if self.ranges is None else self.ranges.kind
+
+    @property
+    def count_size(self) -> float:
+        """The cube root of the mean cubed count."""
+        if self.ranges is None or not self.family.discrete:
+            return 0.0
+        return float(np.cbrt(self.ranges.cubes.sum() / self.ranges.count.sum()))
 
     @property
     def is_exact(self) -> bool:

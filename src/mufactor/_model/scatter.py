@@ -16,6 +16,7 @@ from .groups import Groups
 from .problem import Modality, Problem
 
 SCATTER_ENTRIES = 2**26
+SPARSE_BELOW = 0.4
 
 
 class Products(NamedTuple):
@@ -33,13 +34,13 @@ class Scatter:
     def __init__(self, problem: Problem, groups: Groups) -> None:
         self.problem, self.groups = problem, groups
         patterns, pattern_of_cell = problem.patterns
-        layouts = {int(index): _layout(problem.modalities, patterns[index]) for index in _tall_patterns(problem)}
-        self.features = {index: _features(problem.modalities, layout) for index, layout in layouts.items()}
+        layouts = {int(index): _Layout.of(problem, patterns[index]) for index in _tall_patterns(problem)}
+        self.features = {index: layout.features for index, layout in layouts.items()}
         is_tall = np.isin(pattern_of_cell, list(layouts))
         self.wide = _subset(problem.blocks, ~is_tall & patterns.any(axis=1)[pattern_of_cell])
         self.tall: dict[int, np.ndarray] = {}
         if tall := _subset(problem.blocks, is_tall):
-            work = partial(_raw_scatters, problem.modalities, layouts)
+            work = partial(_raw_scatters, layouts)
             raw = tall.sorted_by(pattern_of_cell).total(work, pattern_of_cell, groups.design_deviations)
             self.tall = {index: self._within(index, layouts[index], raw.pop(index)) for index in layouts}
 
@@ -60,14 +61,13 @@ class Scatter:
         grams[:, :n_design, :n_design] = self.groups.design_scatter
         return Products(cross, grams)
 
-    def _within(self, pattern: int, layout: list[int], raw: np.ndarray) -> np.ndarray:
+    def _within(self, pattern: int, layout: _Layout, raw: np.ndarray) -> np.ndarray:
         members = np.flatnonzero(self.groups.pattern == pattern)
         features, sizes = self.features[pattern], self.groups.size[members]
         means = np.zeros((len(members), len(raw)))
         means[:, : len(features)] = self.groups.means[np.ix_(members, features)]
-        background = _background([self.problem.modalities[index] for index in layout], np.float64)
         left = means.copy()
-        left[:, : len(background)] -= background
+        left[:, : len(layout.floor)] -= layout.standardise(layout.floor)
         scatter = raw - (left.T * sizes) @ means
         for rows in matrices.tiles(len(raw), len(raw)):
             scatter[rows, : rows.start] = scatter[: rows.start, rows].T
@@ -134,51 +134,79 @@ def _tall_patterns(problem: Problem) -> np.ndarray:
     return candidates[np.cumsum(n_features[candidates] ** 2) <= SCATTER_ENTRIES]
 
 
-def _layout(modalities: list[Modality], pattern: np.ndarray) -> list[int]:
-    """Order a pattern's modalities with the sparse ones first."""
-    return sorted(np.flatnonzero(pattern).tolist(), key=lambda index: modalities[index].floor is None)
+class _Layout(NamedTuple):
+    """A pattern's features, the sparsest first.
 
+    Each product is then driven by the sparser of its two features. Sparse means mostly at the minimum, which is
+    zero or what scaling made of zero.
+    """
 
-def _features(modalities: list[Modality], layout: list[int]) -> np.ndarray:
-    return np.concatenate([np.r_[modalities[index].features] for index in layout])
+    features: np.ndarray
+    places: dict[int, np.ndarray]
+    """Where each modality's features stand."""
+    center: np.ndarray
+    factor: np.ndarray
+    floor: np.ndarray
+    """The minimum of each sparse feature."""
 
+    @classmethod
+    def of(cls, problem: Problem, pattern: np.ndarray) -> _Layout:
+        density, floor = np.ones(problem.n_features), np.zeros(problem.n_features)
+        for modality in problem.modalities:
+            if (ranges := modality.ranges) is not None:
+                density[modality.features], floor[modality.features] = (
+                    1 - ranges.at_minimum / ranges.count,
+                    ranges.minimum,
+                )
+        features = np.flatnonzero(pattern[problem.modality_of_feature])
+        features = features[np.argsort(np.minimum(density[features], SPARSE_BELOW), kind="stable")]
+        place = np.zeros(problem.n_features, np.uint32)
+        place[features] = np.arange(len(features))
+        places = {int(index): place[problem.modalities[index].features] for index in np.flatnonzero(pattern)}
+        sparse = features[density[features] < SPARSE_BELOW]
+        return cls(features, places, problem.center[features], 1 / problem.scale[features], floor[sparse])
 
-def _standardise(modality: Modality, values: np.ndarray, out: np.ndarray) -> np.ndarray:
-    np.subtract(values, modality.center.astype(out.dtype), out=out)
-    return np.multiply(out, (1 / modality.scale).astype(out.dtype), out=out)
-
-
-def _background(modalities: list[Modality], dtype: type | np.dtype) -> np.ndarray:
-    floors = [(modality, modality.floor.astype(dtype)) for modality in modalities if modality.floor is not None]
-    return np.concatenate([np.empty(0, dtype), *(_standardise(modality, floor, floor) for modality, floor in floors)])
+    def standardise(self, values: np.ndarray) -> np.ndarray:
+        """Standardise a value for each of the first features, in its own precision."""
+        center, factor = (own[: len(values)].astype(values.dtype) for own in (self.center, self.factor))
+        return (values - center) * factor
 
 
 def _raw_scatters(
-    modalities: list[Modality], layouts: dict[int, list[int]], block: Block, patterns: np.ndarray, design: np.ndarray
+    layouts: dict[int, _Layout], block: Block, patterns: np.ndarray, design: np.ndarray
 ) -> dict[int, np.ndarray]:
     scatters = {}
     for pattern in np.unique(patterns).tolist():
         cells, layout = np.flatnonzero(patterns == pattern), layouts[pattern]
-        parts = [block[index].take(cells, len(patterns)).matrix for index in layout]
-        scatters[pattern] = _raw_scatter([modalities[index] for index in layout], parts, design[cells])
+        parts = [block[index].take(cells, len(patterns)).matrix for index in layout.places]
+        scatters[pattern] = _raw_scatter(layout, parts, design[cells])
     return scatters
 
 
-def _raw_scatter(modalities: list[Modality], parts: list[matrices.Matrix], design: np.ndarray) -> np.ndarray:
-    """Upper triangle of `(values - background)' values`, in the precision of the largest modality."""
-    dtype = max(parts, key=lambda part: part.shape[1]).dtype
-    background = _background(modalities, dtype)
-    edges = np.cumsum([0, *(part.shape[1] for part in parts)])
-    size, n_sparse = edges[-1] + design.shape[1], len(background)
-    step = 256 if n_sparse else 2048
+def _raw_scatter(layout: _Layout, parts: list[matrices.Matrix], design: np.ndarray) -> np.ndarray:
+    """Upper triangle of `(values - floor)' values`, standardised, in the precision of the largest modality."""
+    dtype, n_features, n_sparse = (
+        max(parts, key=lambda part: part.shape[1]).dtype,
+        len(layout.features),
+        len(layout.floor),
+    )
+    zero, background = layout.standardise(np.zeros(n_features, dtype)), layout.standardise(layout.floor.astype(dtype))
+    scalings = [
+        (own, layout.center[own].astype(dtype), layout.factor[own].astype(dtype)) for own in layout.places.values()
+    ]
+    size, step = n_features + design.shape[1], 256 if 4 * n_sparse > n_features else 1024
     scatter, buffer = np.zeros((size, size), dtype), np.empty((step, size), dtype)
+    dense = np.zeros((size - n_sparse, size - n_sparse), dtype)
     for first in range(0, len(design), step):
         last = min(first + step, len(design))
         tile = buffer[: last - first]
-        for modality, part, start, stop in zip(modalities, parts, edges, edges[1:], strict=False):
-            _standardise(modality, matrices.to_dense(matrices.row_range(part, first, last)), tile[:, start:stop])
-        tile[:, edges[-1] :] = design[first:last]
+        tile[:, :n_features], tile[:, n_features:] = zero, design[first:last]
+        for part, scaling in zip(parts, scalings, strict=True):
+            kernels.place_standardised(
+                tile, *matrices.kernel_arguments(matrices.row_range(part, first, last)), *scaling
+            )
         if n_sparse:
             kernels.add_upper_products(scatter, tile, background)
-        scatter[n_sparse:, n_sparse:] += tile[:, n_sparse:].T @ tile[:, n_sparse:]
+        dense += tile[:, n_sparse:].T @ tile[:, n_sparse:]
+    scatter[n_sparse:, n_sparse:] = dense
     return scatter

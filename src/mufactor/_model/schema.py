@@ -23,8 +23,6 @@ from .profile import Ranges, Spread
 
 logger = logging.getLogger("mufactor")
 
-SPARSE_BELOW = 0.3
-
 
 @dataclass(frozen=True)
 class ModalitySchema:
@@ -156,22 +154,12 @@ class Schema:
                 source = Source(np.empty((0, len(columns))), np.full(len(design), -1))
                 if features is present and ranges is not None:
                     source = aligned.source(columns if aligned.columns is None else aligned.columns[columns])
-                    modality = _described(modality, ranges, int((aligned.rows >= 0).sum()))
+                    modality = modality._replace(has_gaps=ranges.count.min() < (aligned.rows >= 0).sum(), ranges=ranges)
                 modalities.append(modality)
                 sources.append(source)
                 log_sizes.append(log_size)
         blocks = Blocks(sources, np.arange(len(design)))
         return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes))
-
-
-def _described(modality: Modality, ranges: Ranges, n_cells: int) -> Modality:
-    is_sparse = (ranges.count - ranges.at_minimum).sum() < SPARSE_BELOW * ranges.count.sum()
-    return modality._replace(
-        has_gaps=bool(ranges.count.min() < n_cells),
-        floor=ranges.minimum if is_sparse else None,
-        kind=ranges.kind,
-        count_size=np.cbrt(ranges.cubes.sum() / ranges.count.sum()) if modality.family.discrete else 0,
-    )
 
 
 def by_modality(value: Any, names: list[str], default: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .donor_posterior import DonorPosterior
 from .expansion import Expansion
 from .families import StudentT
 from .parameters import Parameters
-from .priors import SMALLEST_CENTRE, Prior
+from .priors import Prior
 from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries, WithinSums
@@ -94,7 +94,8 @@ class Updater:
             variances["donor_variance"] = _offset_variance(parameters, "donor", prior, *sums)
 
         gradient, information = prior.dispersion_slopes(parameters)
-        gradient = gradient + summaries.slopes[0] + prior.alpha_precision * prior.centre_step(*summaries.slopes[:2])
+        centre_step = prior.centre_step(summaries.slopes[0], summaries.slopes[1], gradient, prior.alpha_precision)
+        gradient = gradient + summaries.slopes[0] + prior.alpha_precision * centre_step
         information = information + summaries.slopes[1]
         if self.problem.is_exact:
             noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)
@@ -118,8 +119,12 @@ def _offset_variance(
     """Multiply τ² or ω² by the ratio of the two sides of its stationarity condition."""
     old, level = getattr(parameters, f"{name}_variance"), getattr(prior, name)
     count = old * expected - level.spent
-    centre = level.ratio * np.exp(prior.centre_step(old * observed - count, old**2 * information))
-    squares = old**2 * observed + level.offset_df * np.maximum(centre, SMALLEST_CENTRE) * prior.unit(parameters)
+    unit = prior.unit(parameters)
+    pull = level.offset_df * (level.ratio * unit / old - 1)
+    centre = level.ratio * np.exp(
+        prior.centre_step(old * observed - count, old**2 * information, pull, level.offset_df)
+    )
+    squares = old**2 * observed + level.offset_df * np.maximum(centre, level.least_ratio) * unit
     return np.maximum(squares / (count + level.offset_df), 1e-12)
 
 
@@ -151,7 +156,7 @@ class _NormalEquations:
         within, offsets = self.within, self.donors.offsets.of_features(features)
         own = slice(features.start - self.features.start, features.stop - self.features.start)
         pair_precision, response = self.donors.pair_precision[:, features], self.donors.evidence.response[:, features]
-        right = within.cross[:, own]
+        right, current = within.cross[:, own], current * mask
         if within.tilt is not None:
             tilt = within.tilt[:, own]
             whitened = offsets.whiten(response + np.einsum("spd,pd->sp", tilt, current))
@@ -164,21 +169,23 @@ class _NormalEquations:
             # Every feature has the same equations, up to its ψ.
             scale = within.gram_scale[own]
             gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]
-            inverse = packed.unpack(packed.invert(_restrict(gram, mask[:1]))[0])[0]
-            return (inverse @ (right * mask.T / scale)).T
+            damping = _restrict(gram, mask[:1])
+            return (packed.unpack(packed.invert(gram)[0])[0] @ (right * mask.T / scale + damping * current.T)).T
         gram = self.pair_moments @ pair_precision + self.ridge
         gram += within.gram[:, own] if within.gram_scale is None else within.gram * within.gram_scale[own]
         if within.tilt is not None:
             left = (tilt + 2 * self.means[:, None]).transpose(1, 2, 0)
             pulled = np.stack([offsets.whiten(column) for column in np.moveaxis(tilt, 2, 0)], axis=2)
             gram += packed.pack(packed.symmetric(left @ pulled.transpose(1, 0, 2)))
-        return packed.solve(_restrict(gram, mask), right * mask.T).T
+        damping = _restrict(gram, mask)
+        return packed.solve(gram, right * mask.T + damping * current.T).T
 
 
 def _restrict(gram: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Pin the slopes that aren't free at zero, and keep the system solvable where a regressor is never seen."""
+    """Pin the slopes that aren't free, in place. Add and return a damping that holds those the data don't determine."""
     diagonal = np.diag(packed.positions(mask.shape[1]))
     for column in np.flatnonzero(~mask.all(axis=0)):
         gram[packed.positions(mask.shape[1])[column]] *= mask[:, column]
-    gram[diagonal] += 1e-12 * gram[diagonal] + 1e-10 + ~mask.T
-    return gram
+    damping = 1e-8 * np.abs(gram[diagonal]) + 1e-8 + ~mask.T
+    gram[diagonal] += damping
+    return damping
