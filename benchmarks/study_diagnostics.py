@@ -15,17 +15,17 @@ from common import print_table
 COUNTS = {"likelihood": "negative_binomial", "loading_sd": 0.6, "mean_count": {"rna": 1}}
 DESIGNS = {
     "Gaussian": (200, {}, {}),
-    "Gaussian, 330 features": (50, {"n_features": (300, 30)}, {}),
+    "Gaussian, 330 features": (25, {"n_features": (300, 30)}, {}),
     "Negative binomial": (200, COUNTS, {}),
     "Gaussian, samples, 30% lack a modality": (
-        50,
+        25,
         {"samples_per_donor": 2, "missing": 0.3, "imbalance": 5},
         {"sample_key": "sample"},
     ),
-    "Gaussian, 100 donors": (50, {"n_donors": 100}, {}),
-    "Student's t": (50, {"likelihood": "student_t"}, {"likelihood": "student_t"}),
-    "Poisson": (50, COUNTS | {"likelihood": "poisson"}, {"likelihood": "poisson"}),
-    "Bernoulli": (50, {"likelihood": "bernoulli", "mean_count": 0.5, "n_features": (150, 30)}, {}),
+    "Gaussian, 100 donors": (25, {"n_donors": 100}, {}),
+    "Student's t": (25, {"likelihood": "student_t"}, {"likelihood": "student_t"}),
+    "Poisson": (25, COUNTS | {"likelihood": "poisson"}, {"likelihood": "poisson"}),
+    "Bernoulli": (25, {"likelihood": "bernoulli", "mean_count": 0.5, "n_features": (150, 30)}, {}),
 }
 LARGE = {"Gaussian": (10, {}, {}), "Negative binomial": (10, COUNTS, {})}
 

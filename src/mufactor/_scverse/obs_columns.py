@@ -10,6 +10,7 @@ import pandas as pd
 
 from .._model.formula import columns_of
 from .._model.labels import as_categorical, listing
+from .._model.schema import by_modality
 from .stored import Stored
 
 DEPTH = re.compile(
@@ -46,11 +47,15 @@ def all_columns(stored: Stored) -> dict[str, pd.Series]:
 
 
 def modelled(stored: Stored) -> set[str]:
-    """Name the columns that the model has a term for."""
-    model = stored.model
-    formulas = [*(model.covariates.values() if isinstance(model.covariates, Mapping) else [model.covariates])]
-    names = {name for formula in (*formulas, model.latent_covariates) if formula for name in columns_of(formula)}
-    return names | {key for key in (stored.arguments["donor_key"], stored.arguments["sample_key"]) if key is not None}
+    """Name the columns that the model has a term for in every modality."""
+    model, keys = stored.model, (stored.arguments["donor_key"], stored.arguments["sample_key"])
+    formulas = by_modality(model.covariates, list(model.modalities_), None).values()
+    names = set.intersection(*(set(columns_of(formula) if formula else ()) for formula in formulas))
+    return names | {*(columns_of(model.latent_covariates) if model.latent_covariates else ()), *filter(None, keys)}
+
+
+def depth_columns(columns: Mapping[str, pd.Series]) -> dict[str, pd.Series]:
+    return {name: values for name, values in columns.items() if DEPTH.search(name) and is_number(values)}
 
 
 def is_number(values: pd.Series) -> bool:

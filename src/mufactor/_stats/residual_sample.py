@@ -175,7 +175,7 @@ def zero_of(modality: Modality) -> np.ndarray:
     """Standardise each feature's zero. A minimum that many values share is what scaling made of zero."""
     ranges, zero = modality.ranges, np.zeros(len(modality.center))
     if ranges is not None and not modality.family.discrete:
-        zero = np.where(ranges.at_minimum > np.maximum(ranges.count / 10, 2), ranges.minimum, 0)
+        zero = np.where(ranges.at_minimum > np.maximum(ranges.count / 100, 2), ranges.minimum, 0)
     return (zero - modality.center) / modality.scale
 
 

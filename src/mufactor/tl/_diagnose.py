@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from .._model.labels import listing
 from .._scverse import obs_columns, writing
 from .._scverse.cell_sample import CellSample
 from .._scverse.container import Data
+from .._scverse.replicates import replicates
 from .._scverse.stored import Stored
 from .._scverse.tested import columns_under_test, read_retest
 from .._stats.checks import columns, correlation, depth, factors, groups, refits, shape
@@ -22,6 +23,8 @@ from .._stats.residual_structure import ResidualStructure
 logger = logging.getLogger("mufactor")
 
 MOST_GROUPS = 8
+Named: TypeAlias = dict[str, pd.Series] | None
+"""The columns that an argument named, if it was given."""
 
 
 def diagnose(
@@ -131,7 +134,7 @@ def run_checks(
     }
 
 
-def _named(stored: Stored, keys: str | Iterable[str] | None) -> dict[str, pd.Series] | None:
+def _named(stored: Stored, keys: str | Iterable[str] | None) -> Named:
     return None if keys is None else {name: stored.container.column(name) for name in obs_columns.as_names(keys)}
 
 
@@ -173,45 +176,38 @@ def _judge(
 
 
 def _obs_findings(
-    sample: CellSample,
-    checked: Checked,
-    groupings: dict[str, pd.Series] | None,
-    technical: dict[str, pd.Series] | None,
-    depths: dict[str, pd.Series] | None,
+    sample: CellSample, checked: Checked, groupings: Named, technical: Named, depths: Named
 ) -> Iterator[Finding]:
     """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
-    stored, cells = sample.stored, sample.cells
-    available, modelled, tested = (
-        obs_columns.all_columns(stored),
-        obs_columns.modelled(stored),
-        columns_under_test(stored),
-    )
-    if depths is None:
-        depths = {
-            name: own
-            for name, own in available.items()
-            if obs_columns.DEPTH.search(name) and obs_columns.is_number(own)
-        }
+    available = obs_columns.all_columns(sample.stored)
+    depths = obs_columns.depth_columns(available) if depths is None else depths
     if wrong := [name for name, own in depths.items() if not obs_columns.is_number(own)]:
         raise ValueError(f"`depth_key` must name columns of numbers, and {listing(wrong)} isn't one.")
-    yield from depth.depth(checked, obs_columns.as_numbers(depths, cells))
+    others = obs_columns.as_variables(
+        {name: own for name, own in available.items() if name not in depths}, sample.cells
+    )
+    yield from depth.depth(checked, obs_columns.as_numbers(depths, sample.cells))
+    yield from _unit_dependence(sample, checked, others, technical)
+    yield from _invariance(sample, checked, others.select_dtypes("category"), groupings)
 
-    variables = obs_columns.as_variables({name: own for name, own in available.items() if name not in depths}, cells)
-    if technical is None:
-        lacking = variables.drop(columns=[*modelled, *tested], errors="ignore")
-        yield from columns.unit_dependence(checked, lacking, set(filter(obs_columns.TECHNICAL.search, lacking)))
-    else:
-        yield from columns.unit_dependence(checked, obs_columns.required(technical, cells, "obs_keys"), technical)
 
-    donors = stored.labels("donor")
-    if groupings is None:
-        labels = variables.select_dtypes("category")
-        table = labels[[name for name in labels if name in tested or labels[name].nunique() <= MOST_GROUPS]]
+def _unit_dependence(sample: CellSample, checked: Checked, available: pd.DataFrame, named: Named) -> list[Finding]:
+    if named is not None:
+        return columns.unit_dependence(checked, obs_columns.required(named, sample.cells, "obs_keys"), named)
+    known = [*obs_columns.modelled(sample.stored), *columns_under_test(sample.stored)]
+    lacking = available.drop(columns=known, errors="ignore")
+    return columns.unit_dependence(checked, lacking, set(filter(obs_columns.TECHNICAL.search, lacking)))
+
+
+def _invariance(sample: CellSample, checked: Checked, available: pd.DataFrame, named: Named) -> list[Finding]:
+    stored, tested = sample.stored, columns_under_test(sample.stored)
+    if named is None:
+        table = available[[name for name, own in available.items() if name in tested or own.nunique() <= MOST_GROUPS]]
         table = table.drop(columns=stored.arguments["donor_key"] or [], errors="ignore")
     else:
-        table = obs_columns.required(groupings, cells, "groupby")
-    wanted = [name for name in groupings or tested if name in table]
-    yield from groups.group_findings(checked, table, wanted, None if donors is None else donors.codes[cells])
+        table = obs_columns.required(named, sample.cells, "groupby")
+    donors, wanted = replicates(stored, None, independent=False), [name for name in named or tested if name in table]
+    return groups.group_findings(checked, table, wanted, None if donors is None else donors.codes[sample.cells])
 
 
 def _labelled(checked: Checked, features: pd.DataFrame) -> pd.DataFrame:
