@@ -192,7 +192,9 @@ def heatmap(
     image = ax.imshow(
         table.to_numpy(dtype=float), cmap, vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
     )
-    name_ticks(ax, "x", table.columns)
+    # The row names and the colour bar will take their share of the width.
+    share = max(1 - (longest(table.index) + 0.6) / inches(ax)[0], 0.2)
+    name_ticks(ax, "x", table.columns, room=share / table.shape[1])
     name_ticks(ax, "y", table.index)
     ax.tick_params(length=0)
     ax.grid(False)
