@@ -96,12 +96,13 @@ def invariance_rows(n_runs=25):
         "6 donors, paired, counts": {"n_donors": 6, "samples_per_donor": 2} | COUNTS | {"mean_count": 10.0},
     }
     for name, design in designs.items():
-        null, planted = (np.array([invariance_run(seed, design, p) for seed in range(n_runs)]) for p in (False, True))
+        null = np.array([invariance_run(seed, design, False) for seed in range(40 if "likelihood" in design else 100)])
+        planted = np.array([invariance_run(seed, design, True) for seed in range(n_runs)])
         loadings, intercepts, variances, others = planted.mean(axis=0)
         yield {
             "Design": name,
             "Null: p < 0.05": f"{null[:, 0].mean():.1%}",
-            "Null: runs with a flag": f"{null[:, 1].sum():.0f} of {n_runs}",
+            "Null: runs with a flag": f"{null[:, 1].sum():.0f} of {len(null)}",
             "Intercepts found": f"{intercepts:.0%}",
             "Loading found": f"{loadings:.0%}",
             "Variance found": f"{variances:.0%}",

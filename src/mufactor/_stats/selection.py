@@ -95,6 +95,6 @@ def _note(table: pd.DataFrame) -> str:
     note = f"All four criteria choose {best}." if agree(table) else f"The criteria disagree: {', '.join(verdicts)}."
     if best == candidates[-1] and not agree(table):
         return f"{note} Prediction is still improving at the largest candidate, so try larger ones."
-    if best == candidates[0] and best > 1:
+    if best == candidates[0] and candidates[0] > 1:
         return f"{note} That is the smallest candidate, so fewer may do."
     return note

@@ -86,7 +86,8 @@ def _name_points(ax: Axes, table: pd.DataFrame, with_group: bool) -> None:
     """Put the names at the panel's edges, each as near its point's height as the one above allows."""
     step = min(0.1 if with_group else 0.055, 0.95 / max(len(table), 1))
     for is_right, own in table.groupby(table["x"] > 0):
-        height, style = 1.0 + step / 2, {"ha": "right" if is_right else "left", "va": "center", "fontsize": 7.5}
+        height = 1.0 + step / 2
+        style: dict[str, Any] = {"ha": "right" if is_right else "left", "va": "center", "fontsize": 7.5}
         line = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "relpos": (0 if is_right else 1, 0.5), "shrinkB": 2}
         for rank, row in enumerate(own.itertuples()):
             height = max(min(row.y / ax.get_ylim()[1], height - step), step * (len(own) - rank - 0.5))

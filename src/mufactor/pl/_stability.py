@@ -50,5 +50,5 @@ def stability(
     name_ticks(own, "y", table.index)
     own.set(xlim=(0, 1.04), ylim=(len(table) - 0.4, -0.6), xlabel="Stability (congruence of the loadings)")
     note(own, f"{record['method'].capitalize()} over {record['unit']}s, {len(record['congruence'])} refits")
-    side_legend(own, [handle for handle in handles if len(handle.get_xdata())])
+    side_legend(own, [handle for handle in handles if np.size(handle.get_xdata())])
     return finish(own, show=show, return_fig=return_fig, ax=ax)

@@ -9,7 +9,7 @@ from sklearn.utils import Bunch, check_scalar
 from .._model.labels import as_categorical
 from .._scverse import writing
 from .._scverse.container import Data
-from .._scverse.replicates import replicates
+from .._scverse.fitted_units import read_donors
 from .._scverse.stored import Stored
 from .._stats import invariance as stats
 
@@ -50,9 +50,9 @@ def invariance(
     fdr
         The false-discovery rate in each table.
     donor_key
-        The `obs` column of replicates. By default the fit's donors, or else its samples.
+        The `obs` column of replicates. By default the fit's donors.
     independent
-        Whether every cell is a replicate, as in bulk data.
+        For a fit without donors: whether every row is from a donor of its own, or every sample if it has samples.
     gene_symbols
         A `var` column of names to use for the features.
     key
@@ -84,14 +84,8 @@ def invariance(
     stored = Stored(data, key)
     writing.check_writable(data)
     labels, groups = stored.fitted_labels(None, gene_symbols)[1], _groups(stored, groupby)
-    donors = replicates(stored, donor_key, independent)
-    if donors is None and not independent:
-        raise ValueError(
-            "Groups are judged against the variation between donors, and this fit has none. Pass `donor_key=`, "
-            "or `independent=True` if every row is its own donor, as in bulk data."
-        )
-    fit = stored.model.fit_
-    tables = stats.invariance(fit, stored.posterior(), groups, None if donors is None else donors.codes, fdr=fdr)
+    donors, fit = read_donors(stored, donor_key, independent)[0], stored.model.fit_
+    tables = stats.invariance(fit, stored.posterior(), groups, donors, fdr=fdr)
     modality = np.repeat(np.array(fit.layout.schema.names, dtype=object), np.diff(fit.layout.schema.edges))
     for table in tables.values():
         table.insert(0, "modality", pd.Categorical(modality))

@@ -27,6 +27,8 @@ from ._factor import prepare, refusing_excess_factors
 logger = logging.getLogger("mufactor")
 
 FEWEST_DONORS = 3
+TOLERANCE = 1e-6
+"""Surplus factors creep along a flat likelihood, long after the criteria have settled."""
 
 
 def select_n_factors(
@@ -59,7 +61,7 @@ def select_n_factors(
     rng
         Seed of the folds, the starting values and the null.
     **factor_arguments
-        As in :func:`~mufactor.tl.factor`, such as `donor_key`.
+        As in :func:`~mufactor.tl.factor`, such as `donor_key`. Here `tol` is 1e-6 by default.
 
     Returns
     -------
@@ -88,7 +90,7 @@ def select_n_factors(
         raise TypeError(f"`{name}` doesn't apply here: pass `candidates`, and `key` to name the table's slot.")
     writing.check_writable(data)
     seed = int(np.random.default_rng(rng).integers(2**31))
-    template, inputs, metadata, _ = prepare(data, rng=seed, progress=False, **factor_arguments)
+    template, inputs, metadata, _ = prepare(data, rng=seed, progress=False, **{"tol": TOLERANCE} | factor_arguments)
 
     rows, log_likelihoods, folds = {}, {}, None
     # The largest goes first, so that one that the data can't identify is refused at once.
