@@ -8,9 +8,11 @@ from __future__ import annotations
 import argparse
 import warnings
 
-import faults
 import pandas as pd
 from common import print_table
+
+# isort: split
+import faults
 
 COUNTS = {"likelihood": "negative_binomial", "loading_sd": 0.6, "mean_count": {"rna": 1}}
 DESIGNS = {

@@ -13,7 +13,7 @@ from ..residual_structure import LARGE_CORRELATION, N_EIGENVALUES, ResidualStruc
 from .checked import Checked
 from .finding import Finding
 
-N_STORED_PAIRS, N_STORED_FEATURES, MOST_NAMED_LINKS = 200, 40, 10
+N_STORED_PAIRS, N_MAPPED_PAIRS, MOST_NAMED_LINKS = 200, 24, 10
 
 
 def dimension(checked: Checked, structure: ResidualStructure, rng: np.random.Generator) -> Finding:
@@ -84,8 +84,8 @@ def _unchecked_features(checked: Checked) -> str:
 
 
 def _shown_features(structure: ResidualStructure, pairs: pd.DataFrame, owner: np.ndarray) -> np.ndarray:
-    """Take the features of the first pairs, by modality, with those that correlate next to each other."""
-    shown = pd.unique(pairs[["first", "second"]].to_numpy().ravel())[:N_STORED_FEATURES]
+    """Take the features of some pairs, by modality, with those that correlate next to each other."""
+    shown = pd.unique(pairs[["first", "second"]].to_numpy().ravel())
     if len(shown) > 2:
         distance = 1 - np.abs(np.nan_to_num(structure.correlation[np.ix_(shown, shown)]))
         shown = shown[hierarchy.leaves_list(hierarchy.linkage(distance[np.triu_indices(len(shown), 1)], "average"))]
@@ -96,7 +96,7 @@ def correlation_tables(checked: Checked, structure: ResidualStructure, pairs: pd
     """Keep what a plot needs: the top pairs, their features' matrix, and a summary for each two modalities."""
     features, owner = checked.sample.features, checked.owner
     across = owner[pairs["first"]] != owner[pairs["second"]]
-    shown = _shown_features(structure, strongest(pairs, across, N_STORED_FEATURES), owner)
+    shown = _shown_features(structure, strongest(pairs, across, N_MAPPED_PAIRS), owner)
     pairs = strongest(pairs, across, N_STORED_PAIRS).reset_index(drop=True)
     names = np.array([modality.name for modality in checked.problem.modalities], dtype=object)
     places = checked.fit.layout.schema.positions(checked.problem)[features]
