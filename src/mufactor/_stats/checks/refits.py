@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -38,41 +39,33 @@ def refit_findings(
 ) -> list[Finding]:
     """Fit to some of the fitted cells, whose scores are `start`, and compare the fits' scores."""
     heavier, is_whole = PRIOR_WEIGHT * float(model.moderate) or 1, len(start) == checked.n_fitted
+    options: dict[str, Any] = {"progress": False, "max_iter": 300 if model.fit_.is_exact else 60}
     reference, scores = model, start
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             if not is_whole:
-                reference, posterior = model._refit(inputs, metadata, start, progress=False)
+                reference, posterior = model._refit(inputs, metadata, start, **options)
                 scores = posterior.scores[:, : start.shape[1]]
-            other, of_other = _restarted(reference, rng)._refit(inputs, metadata, progress=False)
-            of_heavier = reference._refit(inputs, metadata, scores, moderate=heavier, progress=False)[1]
+            other, of_other = _restarted(reference, checked.problem.discrete, rng)._refit(inputs, metadata, **options)
+            of_heavier = reference._refit(inputs, metadata, scores, moderate=heavier, **options)[1]
     except (ValueError, FloatingPointError) as error:
         return skipped(f"these cells can't be fitted again. {error}")
     # In fewer cells a weak factor drowns in noise, which says nothing about the whole fit.
     noise = noise_edge(len(start), checked.problem.n_features)[0]
     judged = is_whole | (1 / np.diag(error_covariance(checked)) > 2 * noise)
     # A start that ends in a clearly worse optimum is no rival.
-    is_rival = other.log_likelihood_ > reference.log_likelihood_ - max(
-        3, 1e-5 * len(start) * checked.problem.n_features
-    )
-    changes = [judged * _unexplained(scores, own.scores[:, : start.shape[1]]) for own in (of_other, of_heavier)]
+    margin = max(3, 3e-6 * len(start) * checked.problem.n_features)
+    is_rival = other.log_likelihood_ > reference.log_likelihood_ - margin
+    by_start, by_prior = (_unexplained(scores, own.scores[:, : start.shape[1]]) for own in (of_other, of_heavier))
+    of_priors = f"With `moderate={heavier:g}` the scores of {{}} change, so the priors decide them."
     return [
-        _finding(
-            checked, STARTS, is_rival * changes[0], judged, "Another start fits as well or better without {}.", FEWER
-        ),
-        _finding(
-            checked,
-            PRIORS,
-            changes[1],
-            judged,
-            f"With `moderate={heavier:g}` the scores of {{}} change, so the priors decide them.",
-            FEWER,
-        ),
+        _finding(checked, STARTS, is_rival * by_start, judged, "Another start fits as well or better without {}."),
+        _finding(checked, PRIORS, by_prior, judged, of_priors),
     ]
 
 
-def _restarted(model: FactorModel, rng: np.random.Generator) -> FactorModel:
+def _restarted(model: FactorModel, discrete: np.ndarray, rng: np.random.Generator) -> FactorModel:
     """Replace the weaker half of the free factors' principal axes with random ones."""
     fit, free = model.fit_, model.fit_.layout.structure.free
     parameters, loadings = fit.parameters, fit.parameters.loadings.copy()
@@ -81,7 +74,8 @@ def _restarted(model: FactorModel, rng: np.random.Generator) -> FactorModel:
     old = loadings[:, free] @ axes
     new = rng.standard_normal(old.shape) / np.sqrt(len(old) * np.maximum(fit.mean_weight, 1))[:, None]
     loadings[:, free] += (new - old) @ axes.T
-    dispersion = parameters.dispersion + (old**2).sum(axis=1) * (parameters.dispersion != 1)
+    # A feature that a factor merely copied would draw it back, unless its ψ grows again.
+    dispersion = parameters.dispersion + (old**2).sum(axis=1) * (~discrete & (model.noise == "feature"))
     restart = replace(parameters, loadings=loadings, dispersion=dispersion)
     return clone(model)._adopt(replace(fit, parameters=restart))
 
@@ -93,16 +87,15 @@ def _unexplained(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (left**2).sum(axis=0) / np.maximum((scores**2).sum(axis=0), 1e-300)
 
 
-def _finding(
-    checked: Checked, finding: Finding, changes: np.ndarray, judged: np.ndarray, observation: str, remedy: str
-) -> Finding:
+def _finding(checked: Checked, finding: Finding, changes: np.ndarray, judged: np.ndarray, observation: str) -> Finding:
+    changes = changes * judged
     names, moved = np.array(checked.factor_names), np.flatnonzero(changes >= min(changes.max(), LARGE_CHANGE))
     unjudged = f"The refits had too few cells to judge {listing(names[~judged], 4)}: raise `max_cells`."
     return replace(
         finding,
         value=changes.max(),
         observation=observation.format(listing(names[moved], 4)),
-        remedy=remedy,
+        remedy=FEWER,
         blind_spot="" if judged.all() else unjudged,
         factors=tuple(moved),
     )
