@@ -5,8 +5,11 @@ import warnings
 import anndata
 import mudata
 import numpy as np
+import pandas as pd
 import scanpy as sc
 from scipy.linalg import orthogonal_procrustes
+
+import mufactor as mf
 
 
 def centred(values):
@@ -60,3 +63,29 @@ def read_neurips(shared):
 
 def read_tcga(shared):
     return mudata.read_h5mu(shared / "data/tcga_breast.h5mu")
+
+
+def new_donor_coverage(seed):
+    """How often 95% intervals hold the mean scores of new donors, from a reference of 8 donors and 15 factors."""
+    mdata = mf.datasets.simulate(4800, {"rna": 300}, n_factors=15, n_donors=24, rng=seed)
+    is_reference = (mdata.obs["donor"].cat.codes < 8).to_numpy()
+    reference, query = mdata[is_reference].copy(), mdata[~is_reference].copy()
+    mf.tl.factor(reference, 15, donor_key="donor", progress=False)
+    mf.tl.project(query, reference)
+    scores, truth = reference.obsm["X_factor"], reference.obsm["true_scores"]
+    rotation = orthogonal_procrustes(centred(truth), centred(scores))[0]
+    mapped = (query.obsm["true_scores"] - truth.mean(axis=0)) @ rotation + scores.mean(axis=0)
+    means = pd.DataFrame(mapped, columns=reference.uns["factor"]["factor_names"])
+    errors = mf.get.donor_scores(query) - means.groupby(query.obs["donor"].astype(str).to_numpy()).mean()
+    return np.mean(errors.abs() < 1.96 * np.sqrt(mf.get.donor_scores(query, variance=True)))
+
+
+def imputed_coverage(seed):
+    """How often 95% intervals hold proteins that 30% of cells, and 4 whole donors, lack."""
+    mdata = mf.datasets.simulate(3000, {"rna": 80, "adt": 20}, n_factors=3, n_donors=20, rng=seed)
+    truth = mdata["adt"].X.copy()
+    hidden = (np.random.default_rng(seed).random(3000) < 0.3) | (mdata.obs["donor"].cat.codes < 4).to_numpy()
+    mdata.mod["adt"] = mdata["adt"][~hidden].copy()
+    mf.tl.factor(mdata, 3, donor_key="donor", progress=False)
+    imputed = mf.tl.impute(mdata, "adt")
+    return np.mean((np.abs(imputed.X - truth) < 1.96 * np.sqrt(imputed.layers["variance"]))[hidden])

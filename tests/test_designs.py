@@ -5,8 +5,7 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import centred, recovery, rotated_truth
-from scipy.linalg import orthogonal_procrustes
+from helpers import centred, imputed_coverage, new_donor_coverage, recovery, rotated_truth
 
 import mufactor as mf
 
@@ -23,21 +22,7 @@ def test_score_intervals_cover_the_truth():
 
 
 def test_intervals_for_new_donors_hold_with_fewer_donors_than_factors():
-    covered = []
-    for seed in range(3):
-        mdata = mf.datasets.simulate(4800, {"rna": 300}, n_factors=15, n_donors=24, rng=seed)
-        is_reference = (mdata.obs["donor"].cat.codes < 8).to_numpy()
-        reference, query = mdata[is_reference].copy(), mdata[~is_reference].copy()
-        mf.tl.factor(reference, 15, donor_key="donor")
-        mf.tl.project(query, reference)
-        scores, truth = reference.obsm["X_factor"], reference.obsm["true_scores"]
-        mapped = (query.obsm["true_scores"] - truth.mean(axis=0)) @ orthogonal_procrustes(
-            centred(truth), centred(scores)
-        )[0]
-        means = pd.DataFrame(mapped + scores.mean(axis=0)).groupby(query.obs["donor"].astype(str).to_numpy()).mean()
-        errors = mf.get.donor_scores(query) - means.set_axis(reference.uns["factor"]["factor_names"], axis=1)
-        covered.append(np.mean(errors.abs() < 1.96 * np.sqrt(mf.get.donor_scores(query, variance=True))))
-    assert np.mean(covered) >= 0.88
+    assert np.mean([new_donor_coverage(seed) for seed in range(3)]) >= 0.88
 
 
 def test_moderation_keeps_donor_variances_off_zero():
@@ -294,11 +279,4 @@ class TestProjection:
 
 
 def test_imputed_intervals_cover_a_missing_modality():
-    mdata = mf.datasets.simulate(3000, {"rna": 80, "adt": 20}, n_factors=3, n_donors=20)
-    truth = mdata["adt"].X.copy()
-    hidden = (np.random.default_rng(0).random(3000) < 0.3) | (mdata.obs["donor"].cat.codes < 4).to_numpy()
-    mdata.mod["adt"] = mdata["adt"][~hidden].copy()
-    mf.tl.factor(mdata, 3, donor_key="donor")
-    imputed = mf.tl.impute(mdata, "adt")
-    covered = np.abs(imputed.X - truth) < 1.96 * np.sqrt(imputed.layers["variance"])
-    assert 0.93 < covered[hidden].mean() < 0.97 and 0.93 < covered[:600].mean() < 0.97
+    assert 0.93 < imputed_coverage(0) < 0.97

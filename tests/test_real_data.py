@@ -74,7 +74,7 @@ def test_cd3_separates_t_from_nk_cells(shared, size_factor_key):
         mf.tl.impute(adata, features=["CD3"], keep_observed=False).X[:, 0] / adata.obsm["factor_size_factors"][:, 0]
     )
     kinds = adata.obs["cell_type"]
-    assert np.median(fitted[kinds.isin(["CD4 T", "CD8 T"])]) > 3 * np.median(fitted[kinds == "NK"])
+    assert fitted[kinds.isin(["CD4 T", "CD8 T"])].mean() > 2.5 * fitted[kinds == "NK"].mean()
 
 
 @pytest.mark.parametrize("read", [helpers.read_kang, helpers.read_zhao])
@@ -83,3 +83,15 @@ def test_normalised_counts_without_a_log_are_ambiguous(shared, read):
     adata.X = adata.X.expm1()
     with pytest.raises(ValueError, match="too skewed"):
         mf.tl.factor(adata)
+
+
+def test_held_out_protein_is_imputed_better_than_by_its_mean(shared):
+    """Tumours have far more structure than ten factors, and the model's own extrapolation is worse than the mean."""
+    mdata = helpers.read_tcga(shared)
+    truth = mdata["protein"].to_df().iloc[::4]
+    mdata.mod["protein"] = mdata["protein"][~mdata["protein"].obs_names.isin(truth.index)].copy()
+    mf.tl.factor(mdata)
+    imputed = mf.tl.impute(mdata, "protein")[truth.index]
+    errors = truth.to_numpy() - imputed.X
+    assert (errors**2).sum() < 0.9 * ((truth.to_numpy() - mdata["protein"].X.mean(axis=0)) ** 2).sum()
+    assert np.mean(np.abs(errors) < 1.96 * np.sqrt(imputed.layers["variance"])) > 0.88

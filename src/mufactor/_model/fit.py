@@ -27,6 +27,7 @@ from .schema import Metadata, Schema
 from .solver import Engine, State, solve
 from .start import gaussian_start
 from .structure import IdentificationWarning, Structure, most_factors
+from .transfer import Transfer
 
 DEFAULT_FACTORS = 10
 
@@ -58,6 +59,7 @@ class Fit:
     layout: Layout
     parameters: Parameters
     effects: Effects
+    transfer: Transfer
     is_exact: bool
     converged: bool
     objectives: np.ndarray
@@ -229,6 +231,7 @@ def _finish(engine: Engine, layout: Layout, start: State, options: Mapping[str, 
         layout,
         posterior.parameters,
         Effects.of(posterior),
+        Transfer.measure(posterior, structure.n_varying, weight),
         problem.is_exact,
         solution.converged,
         np.array(solution.objectives),

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
+from . import packed
+from .matrices import tiles
 from .structure import Structure
 
 ROTATIONS = ("varimax", "promax", None)
@@ -34,15 +38,24 @@ def varimax(loadings: np.ndarray) -> np.ndarray:
     decide the rotation.
     """
     rows = loadings / np.sqrt(np.maximum((loadings**2).sum(axis=1, keepdims=True), WEAK_COMMUNALITY))
-    rotation = np.eye(rows.shape[1])
+    rotation, gram, cubes = np.eye(rows.shape[1]), rows.T @ rows, _cubes(rows)
     for _ in range(1000):
-        rotated = rows @ rotation
-        squares = rotated * rotated
-        left, _, right = np.linalg.svd(rows.T @ (rotated * (squares - squares.mean(axis=0))))
+        linear = gram @ rotation
+        left, _, right = np.linalg.svd(cubes(rotation) - linear * (rotation * linear).sum(axis=0) / len(rows))
         rotation, previous = left @ right, rotation
         if np.abs(rotation - previous).max() < 1e-7:
             break
     return rotation
+
+
+def _cubes(rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Make the function `R -> rows' (rows R)³`. For many rows it goes through their fourth moments."""
+    size = rows.shape[1]
+    if 8 * len(rows) < size**3:
+        return lambda rotation: rows.T @ ((rotated := rows @ rotation) * rotated * rotated)
+    pairs = (packed.outer(rows[own]) for own in tiles(len(rows), size**2))
+    moments = sum(outer @ outer.T for outer in pairs) * packed.multiplicity(size).T
+    return lambda rotation: np.einsum("kij,jk->ik", packed.unpack(moments @ packed.outer(rotation.T)), rotation)
 
 
 def _promax(loadings: np.ndarray, power: int = 4) -> np.ndarray:

@@ -128,7 +128,7 @@ def _tall_patterns(problem: Problem) -> np.ndarray:
     sources = problem.blocks.sources
     n_features = patterns @ np.array([source.n_features for source in sources])
     entries = np.bincount(pattern_of_cell) * (patterns @ np.array([source.entries_per_cell for source in sources]))
-    worthwhile = (16 * entries >= n_features**2) | (not problem.blocks.in_memory)
+    worthwhile = (2 * entries >= n_features**2) | (not problem.blocks.in_memory)
     candidates = np.flatnonzero(worthwhile & (n_features > 0) & (n_features**2 <= SCATTER_ENTRIES))
     candidates = candidates[np.argsort(-entries[candidates], kind="stable")]
     return candidates[np.cumsum(n_features[candidates] ** 2) <= SCATTER_ENTRIES]

@@ -98,7 +98,7 @@ class _Anderson:
 
     def __init__(self) -> None:
         self.outputs: list[list[np.ndarray]] = []
-        self.history: list[tuple[np.ndarray, np.ndarray]] = []
+        self.ends, self.changes = _Differences(), _Differences()
         self.metric: np.ndarray | None = None
         self.radius = np.inf
 
@@ -108,31 +108,52 @@ class _Anderson:
         if self.metric is None:
             self.metric = _metric(state.parameters, summaries)
         start, end = (self.metric * np.concatenate([values.ravel() for values in point]) for point in (before, after))
+        change = end - start
         self.outputs.append([*after, *stepped.means])
-        self.history.append((end, end - start))
+        self.ends.append(end)
+        self.changes.append(change)
         self._keep(MEMORY)
-        if len(self.history) > 1:
-            weights, length = self._weights()
+        if len(self.outputs) > 1:
+            weights, length = self._weights(change)
             mixed = [sum(map(np.multiply, weights, history)) for history in zip(*self.outputs, strict=True)]
             self.radius = max(2 * length, self.radius if np.isfinite(self.radius) else 0)
             yield State(stepped.parameters.moved_to(mixed[: len(after)]), tuple(mixed[len(after) :]), stepped.variances)
-            self.radius = max(length / 4, float(np.linalg.norm(end - start)))
+            self.radius = max(length / 4, float(np.linalg.norm(change)))
             self._keep(2)
         yield stepped
 
-    def _weights(self) -> tuple[list[float], float]:
+    def _weights(self, change: np.ndarray) -> tuple[list[float], float]:
         """Weigh the recent outputs, and say how far their mix is from the last."""
-        ends, changes = (np.array(part) for part in zip(*self.history, strict=True))
-        slopes = changes[:-1] - changes[-1]
-        gram = slopes @ slopes.T
-        shares = np.linalg.solve(gram + np.diag(1e-9 * np.diag(gram) + 1e-300), -slopes @ changes[-1])
-        length = float(np.linalg.norm(shares @ ends[:-1] - shares.sum() * ends[-1]))
+        gram, overlap = self.changes.gram, [difference @ change for difference in self.changes.differences]
+        shares = np.linalg.solve(gram + np.diag(1e-9 * np.diag(gram) + 1e-300), overlap)
+        length = float(np.sqrt(max(shares @ self.ends.gram @ shares, 0)))
         if length > self.radius:
             shares, length = shares * self.radius / length, self.radius
-        return [*shares.tolist(), float(1 - shares.sum())], length
+        return np.diff(shares, prepend=0, append=1).tolist(), length
 
     def _keep(self, n_steps: int) -> None:
-        del self.outputs[:-n_steps], self.history[:-n_steps]
+        del self.outputs[:-n_steps]
+        self.ends.keep(n_steps - 1)
+        self.changes.keep(n_steps - 1)
+
+
+class _Differences:
+    """The differences between successive vectors, and their inner products."""
+
+    def __init__(self) -> None:
+        self.last: np.ndarray | None = None
+        self.differences: list[np.ndarray] = []
+        self.gram = np.zeros((0, 0))
+
+    def append(self, vector: np.ndarray) -> None:
+        if self.last is not None:
+            self.differences.append(vector - self.last)
+            self.gram = np.pad(self.gram, (0, 1))
+            self.gram[-1] = self.gram[:, -1] = [other @ self.differences[-1] for other in self.differences]
+        self.last = vector
+
+    def keep(self, n: int) -> None:
+        self.differences, self.gram = self.differences[-n:], self.gram[-n:, -n:]
 
 
 def _metric(parameters: Parameters, summaries: Summaries) -> np.ndarray:

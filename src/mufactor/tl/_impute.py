@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,8 @@ def impute(
     key: str = "factor",
 ) -> AnnData:
     """Predict the values of a modality that were not observed: in cells that lack it, and scattered NaN.
+
+    For cells that lack the modality, the prediction is calibrated on cells that have it: see :doc:`/new_data`.
 
     Parameters
     ----------
@@ -54,7 +58,13 @@ def impute(
     """
     stored = Stored(data, key)
     name, columns, labels = stored.used_features(modality, features, gene_symbols)
-    mean, variance, values = gather(stored.posterior(), name, columns, _predict)
+    posterior, fit = stored.posterior(), stored.model.fit_
+    index = fit.layout.schema.names.index(name)
+    shift, lacking = fit.transfer.shift[index], ~stored.observed[:, index]
+    shifts = (shift[0] + posterior.scores[:, : len(shift[0])] @ shift[1:]) * lacking[:, None]
+    extra_variance = fit.transfer.extra_variance[fit.layout.schema.positions(posterior.problem)]
+    predict = partial(_predict, lacking, shifts, posterior.parameters.loadings[:, : len(shift[0])], extra_variance)
+    mean, variance, values = gather(posterior, name, columns, predict)
     imputed = np.isnan(values)
     if keep_observed:
         mean, variance = np.where(imputed, mean, values), np.where(imputed, variance, 0)
@@ -62,5 +72,10 @@ def impute(
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)
 
 
-def _predict(prediction: Prediction) -> tuple[np.ndarray, ...]:
-    return *prediction.expected(), prediction.raw_values
+def _predict(
+    lacking: np.ndarray, shifts: np.ndarray, loadings: np.ndarray, extra_variance: np.ndarray, prediction: Prediction
+) -> tuple[np.ndarray, ...]:
+    cells, features = prediction.cells, prediction.modality.features
+    mean = prediction.mean + shifts[cells] @ loadings[features].T
+    variance = prediction.variance + lacking[cells, None] * extra_variance[features]
+    return *replace(prediction, mean=mean, variance=variance).expected(), prediction.raw_values

@@ -1,0 +1,94 @@
+"""How well the other modalities really predict each one, measured in cells that have it.
+
+If the model is right, the scores inferred without a modality predict the full scores with slope one. With more
+structure in the data than factors in the model they don't: a factor that one modality defines picks up small
+loadings in the others, and is then extrapolated with false confidence. Imputation corrects for what is seen here.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from . import packed
+from .posterior import Posterior
+from .prediction import Prediction
+
+N_CELLS = 1000
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Corrections for cells that lack a modality. Both are zero where the model's own prediction holds."""
+
+    shift: np.ndarray
+    """For each modality, what to add to the scores as a function of `(1, scores)`: (modalities, 1 + L, L)."""
+    extra_variance: np.ndarray
+    """What to add to the variance of each feature's η."""
+
+    @classmethod
+    def measure(cls, posterior: Posterior, n_varying: int, weight: np.ndarray) -> Transfer:
+        """Compare scores with and without each modality. `weight` is each feature's mean weight."""
+        problem, parameters = posterior.problem, posterior.parameters
+        shift, extra = np.zeros((len(problem.modalities), 1 + n_varying, n_varying)), np.zeros(problem.n_features)
+        if len(cells := _spread_cells(problem.observed)) == 0:
+            return cls(shift, extra)
+        loadings = parameters.loadings[:, :n_varying]
+        rows = [packed.RowProducts(loadings[m.features], 1 if m.is_exact else len(cells)) for m in problem.modalities]
+        prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
+        gains, expected = posterior.total(partial(_gains, rows, prior), cells)
+        gains, observed = np.concatenate(gains), problem.observed[cells]
+        for index, modality in enumerate(problem.modalities):
+            own, features = observed[:, index], modality.features
+            if (n_cells := int(own.sum())) > 2 * (n_varying + 1):
+                without = posterior.scores[cells[own], :n_varying] - gains[own, index]
+                metric = (loadings[features].T * weight[features]) @ loadings[features]
+                shift[index], covariance = _regress(without, gains[own, index], metric)
+                found, implied = rows[index].forms(np.stack([covariance, expected[index] / n_cells]))
+                extra[features] = np.maximum(found * (1 - np.sqrt(2 / n_cells)) - implied, 0)
+        return cls(shift, extra)
+
+
+def _spread_cells(observed: np.ndarray) -> np.ndarray:
+    """Pick up to `N_CELLS` evenly spaced cells for each modality, among those that have another too."""
+    paired, chosen = observed.sum(axis=1) > 1, np.zeros(len(observed), dtype=bool)
+    for has_it in sorted(observed.T & paired, key=np.count_nonzero):
+        if (n_more := N_CELLS - np.count_nonzero(chosen & has_it)) > 0 and len(
+            left := np.flatnonzero(has_it & ~chosen)
+        ):
+            chosen[left[np.linspace(0, len(left) - 1, n_more).astype(np.intp)]] = True
+    return np.flatnonzero(chosen)
+
+
+def _gains(
+    rows: list[packed.RowProducts], prior: np.ndarray, predictions: list[Prediction]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Find how far each modality moves each cell's scores, and the summed covariance that the model gives that."""
+    gradients, precisions = [], []
+    for own, prediction in zip(rows, predictions, strict=True):
+        gradient, weight = prediction.sites.gradient, prediction.sites.weight
+        gradients.append(gradient @ own.rows)
+        if prediction.modality.is_exact:
+            precisions.append((weight[:, :1, None] > 0) * own.grams(1 / prediction.noise.dispersion[None]))
+        else:
+            precisions.append(own.grams(weight))
+    total = prior + sum(precisions)
+    without = np.linalg.inv(total - np.stack(precisions))
+    gains = np.einsum("mnkl,mnl->nmk", without, np.stack(gradients))
+    return [gains], (without - np.linalg.inv(total)).sum(axis=1)
+
+
+def _regress(scores: np.ndarray, gains: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Predict the gains, with slopes that vanish unless they beat chance. Also return the errors' covariance."""
+    design = np.column_stack([np.ones(len(scores)), scores])
+    slopes, (n_cells, n_slopes) = (
+        np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ gains),
+        design.shape,
+    )
+    fitted = design @ slopes
+    explained, left = np.vdot(fitted @ metric, fitted), np.vdot((gains - fitted) @ metric, gains - fitted)
+    share = np.clip(explained / n_slopes / max(left / (n_cells - n_slopes), 1e-300) - 1, 0, 1)
+    errors = gains - share * fitted
+    return share * slopes, errors.T @ errors / (n_cells - 2 * share * n_slopes)
