@@ -22,7 +22,8 @@ import mufactor as mf
 FIRST_CALL = """
 import time; start = time.perf_counter(); import mufactor as mf; imported = time.perf_counter()
 mdata = mf.datasets.simulate(2000, likelihood={"rna": "poisson"}); mdata["rna"].X = mdata["rna"].X.log1p()
-ready = time.perf_counter(); mf.tl.factor(mdata, 5, donor_key="donor"); print(imported - start, time.perf_counter() - ready)
+ready = time.perf_counter(); mf.tl.factor(mdata, 5, donor_key="donor")
+print(imported - start, time.perf_counter() - ready)
 """
 
 

@@ -148,6 +148,7 @@ class TestPrograms:
                 mdata, 1, programs=pd.DataFrame(rows, columns=["source", "target", "weight"]), gene_symbols="symbol"
             )
         np.testing.assert_allclose(mdata.obsm["X_factor"], expected)
+        assert list(mf.get.model(mdata).missing_program_features_["feature"]) == ["ABSENT", "ABSENT"]
 
     @pytest.mark.parametrize(
         ("options", "message"),

@@ -70,11 +70,11 @@ def test_raw_counts_converge_and_no_leading_factor_is_depth(shared, read):
 def test_cd3_separates_t_from_nk_cells(shared, size_factor_key):
     adata = helpers.read_hao(shared)[::20].copy()
     mf.tl.factor(adata, donor_key="donor", size_factor_key=size_factor_key)
-    fitted = (
-        mf.tl.impute(adata, features=["CD3"], keep_observed=False).X[:, 0] / adata.obsm["factor_size_factors"][:, 0]
-    )
-    kinds = adata.obs["cell_type"]
-    assert fitted[kinds.isin(["CD4 T", "CD8 T"])].mean() > 2.5 * fitted[kinds == "NK"].mean()
+    fitted = mf.tl.impute(adata, features=["CD3"], keep_observed=False).X[:, 0]
+    is_t, is_nk = adata.obs["cell_type"].isin(["CD4 T", "CD8 T"]), adata.obs["cell_type"] == "NK"
+    assert np.median(fitted[is_t]) > 4 * np.median(fitted[is_nk])
+    at_equal_depth = fitted / adata.obsm["factor_size_factors"][:, 0]
+    assert np.median(at_equal_depth[is_t]) > 2.5 * np.median(at_equal_depth[is_nk])
 
 
 @pytest.mark.parametrize("read", [helpers.read_kang, helpers.read_zhao])

@@ -170,6 +170,11 @@ class FittedAttributes:
         )
 
     @property
+    def missing_program_features_(self) -> pd.DataFrame:
+        """The features that each program had to do without."""
+        return pd.DataFrame(self._fitted.layout.missing_program_features, columns=["program", "feature"])
+
+    @property
     def variance_explained_(self) -> pd.DataFrame:
         """Each used feature's shares of variance, which sum to one."""
         fit = self._fitted

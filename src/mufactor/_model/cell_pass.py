@@ -83,7 +83,7 @@ class CellPass:
         baseline: np.ndarray,
         eta_variance: np.ndarray,
         n_varying: int,
-        dtype: type,
+        dtype: type[np.floating],
         for_update: bool,
         final: bool,
     ) -> None:
@@ -279,7 +279,7 @@ def limit_steps(steps: np.ndarray, loadings: np.ndarray) -> np.ndarray:
 
 
 def _distinct_rows(weight: np.ndarray) -> np.ndarray:
-    """A family whose weights are the same for all cells returns them broadcast."""
+    """Keep one row of weights that are the same for all cells, which a family returns broadcast."""
     return weight[:1] if weight.strides[0] == 0 else weight
 
 

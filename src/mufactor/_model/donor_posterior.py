@@ -166,7 +166,8 @@ class DonorPosterior:
     ) -> tuple[float, np.ndarray, list[np.ndarray]]:
         (n_donors, n_samples), (n_channels, n_latent) = batch.samples.shape, gradient.shape[1:]
         shape, size = (n_samples, n_channels, n_latent), n_samples * n_channels * n_latent
-        prior, data = np.empty((n_donors, *shape, *shape)), np.zeros((n_donors, *shape, *shape))
+        prior: np.ndarray = np.empty((n_donors, *shape, *shape))
+        data = np.zeros_like(prior)
         prior[...] = self.location_covariance(batch).transpose(0, 1, 3, 2, 4)[:, :, None, :, :, None, :]
         own = np.einsum("bsmksnl->bsmknl", prior)
         own += self.evidence.cell_covariance[batch.samples].reshape(own.shape)
@@ -201,7 +202,7 @@ class DonorPosterior:
         return np.maximum(own + shrink * (shrink * of_donor[offsets.donor] - 2 * weighted), 0), of_donor
 
     def eta_variance(self, cell_mean_covariance: np.ndarray) -> np.ndarray:
-        """What uncertainty about a sample's effects adds to the variance of its cells' η, (S, p).
+        """Find what uncertainty about a sample's effects adds to the variance of its cells' η, (S, p).
 
         `cell_mean_covariance` is that of the channel means of ζ with those effects known, (S, M L, M L).
         """

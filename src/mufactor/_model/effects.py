@@ -72,7 +72,7 @@ class Effects:
         return new
 
     def _error_of_axes(self, scores: np.ndarray) -> np.ndarray:
-        """Find what a new donor's mean score inherits from the fit: its origin rests on J donors, its scale on N cells."""
+        """Find the error that new donors inherit: the fit's origin rests on J donors, and its scale on N cells."""
         products = scores[:, :, None] * scores[:, None, :]
         of_scale = products + np.trace(products, axis1=1, axis2=2)[:, None, None] * np.eye(scores.shape[1])
         return self.donor_score_covariance.mean(axis=0) / len(self.donor_labels) + of_scale / (

@@ -311,15 +311,11 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         return out
 
     def _check_parameters(self) -> None:
-        for name, kind, least in (
-            ("n_donor_factors", Integral, 0),
-            ("max_iter", Integral, 1),
-            ("moderate", (Real, np.bool_), 0),
-        ):
-            check_scalar(getattr(self, name), name, kind, min_val=least)
-        for name, kind in (("n_components", Integral), ("tol", Real)):
-            if getattr(self, name) is not None:
-                check_scalar(getattr(self, name), name, kind, min_val=0)
+        check_scalar(self.n_donor_factors, "n_donor_factors", Integral, min_val=0)
+        check_scalar(self.max_iter, "max_iter", Integral, min_val=1)
+        check_scalar(self.moderate, "moderate", (Real, np.bool_), min_val=0)
+        check_scalar(self.n_components or 0, "n_components", Integral, min_val=0)
+        check_scalar(self.tol or 0, "tol", Real, min_val=0)
         for name, choices in (("noise", NOISE_MODELS), ("rotation", ROTATIONS)):
             if getattr(self, name) not in choices:
                 raise ValueError(unknown(name, getattr(self, name), choices))

@@ -73,7 +73,7 @@ class Fit:
     def infer(
         self, inputs: Mapping[str, Aligned], metadata: Metadata, *, reuse: bool, start: np.ndarray | None = None
     ) -> Posterior:
-        """Find the posterior of any cells. With `reuse`, donors and samples that the fit has seen keep their effects."""
+        """Find the posterior of any cells. With `reuse`, fitted donors and samples keep their effects."""
         problem, parameters = self._pose(inputs, metadata, reuse)
         engine, state, _ = self._settle(problem, parameters, start)
         posterior = engine.posterior(state)
@@ -199,8 +199,8 @@ def _count_free_factors(problem: Problem, n_programs: int, options: Mapping[str,
     if n_free > most:
         hierarchy = problem.hierarchy
         warnings.warn(
-            f"{problem.n_features} usable features and {problem.n_cells} cells in {hierarchy.n_samples} groups can identify "
-            f"at most {most} free factors, not {n_free}. Use fewer factors, or more features.",
+            f"{problem.n_features} usable features and {problem.n_cells} cells in {hierarchy.n_samples} groups "
+            f"can identify at most {most} free factors, not {n_free}. Use fewer factors, or more features.",
             IdentificationWarning,
             stacklevel=2,
         )

@@ -110,7 +110,7 @@ def model_matrix(spec: Any, table: pd.DataFrame) -> Any:
 def dependent_columns(matrix: np.ndarray) -> list[int]:
     """Find the first set of linearly dependent columns, or none."""
     norms = np.linalg.norm(matrix, axis=0)
-    triangle = np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r")
+    triangle = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
     small = np.flatnonzero(np.abs(np.diag(triangle)) < 1e-7)
     last = int(small[0]) if len(small) else len(triangle)
     if last == matrix.shape[1]:

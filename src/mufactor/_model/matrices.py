@@ -90,7 +90,7 @@ def times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
     if not isinstance(matrix, np.ndarray):
         return kernels.csr_times(matrix.data, matrix.indices, matrix.indptr, np.ascontiguousarray(right))
     out = np.empty((len(matrix), right.shape[1]))
-    for rows in tiles(*matrix.shape, entries=2**17):
+    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
         out[rows] = matrix[rows].astype(np.float64, copy=False) @ right
     return out
 
@@ -101,7 +101,7 @@ def transposed_times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
         right = np.ascontiguousarray(right)
         return kernels.csr_transposed_times(matrix.data, matrix.indices, matrix.indptr, right, matrix.shape[1])
     out = np.zeros((right.shape[1], matrix.shape[1]))
-    for rows in tiles(*matrix.shape, entries=2**17):
+    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
         out += right[rows].T @ matrix[rows].astype(np.float64, copy=False)
     return out.T
 

@@ -34,7 +34,7 @@ def multiplicity(size: int) -> np.ndarray:
 
 
 def order(packed: np.ndarray) -> int:
-    """Number of rows of the full matrices."""
+    """Count the rows of the full matrices."""
     return (math.isqrt(8 * len(packed) + 1) - 1) // 2
 
 

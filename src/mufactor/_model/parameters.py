@@ -72,14 +72,16 @@ class Parameters:
     def moved_to(self, coordinates: list[np.ndarray]) -> Parameters:
         """Invert `unconstrained`, staying near enough to `self` that no variance collapses by accident."""
         loadings, coefficients, latent, *roots, dispersion, df, donor_sd, sample_sd = coordinates
-        covariances = [
+        cell, sample, donor = [
             np.where(getattr(self, name) == 0, 0, root @ root.T) for name, root in zip(_COVARIANCES, roots, strict=True)
         ]
         return Parameters(
             loadings,
             coefficients,
             latent,
-            *covariances,
+            cell,
+            sample,
+            donor,
             dispersion=self.dispersion * np.exp(np.clip(dispersion - np.log(self.dispersion), -2, 2)),
             df=self.df * np.exp(np.clip(df - np.log(self.df), -1, 1)),
             donor_variance=np.maximum(np.maximum(donor_sd, 0) ** 2, self.donor_variance / 10),

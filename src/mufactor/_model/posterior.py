@@ -97,6 +97,7 @@ class _Predictor:
     ) -> None:
         self.modalities, self.parameters, self.slopes = modalities, parameters, parameters.slopes
         self.offsets, self.eta_variance = offsets, eta_variance
+        self.prior_variance = (parameters.loadings @ parameters.cell_covariance * parameters.loadings).sum(axis=1)
         self.table = (
             None if table is None else packed.RowProducts(parameters.loadings, len(table)).forms(packed.unpack(table.T))
         )
@@ -133,7 +134,8 @@ class _Predictor:
         for index, (modality, part) in enumerate(zip(self.modalities, block, strict=True)):
             features, part = modality.features, part.take(np.r_[rows], n_cells)
             mean = regressors @ self.slopes[features].T + self.offsets[:, features][samples] + log_size[:, index, None]
-            variance = self._own_variance(own, features) + self.eta_variance[:, features][samples]
+            shared = self.eta_variance[:, features][samples]
+            variance = self._own_variance(own, features) + shared
             values = modality.standardise(part.matrix)
             if len(part.cells) < len(cells):
                 observed, values = values, np.full(mean.shape, np.nan)
@@ -148,6 +150,8 @@ class _Predictor:
                     mean,
                     variance,
                     self.parameters.noise(features),
+                    shared,
+                    self.prior_variance[features],
                 )
             )
         return predictions

@@ -45,7 +45,11 @@ class Prior:
         self.discrete, self._modality = problem.discrete, problem.modality_of_feature
         has_alpha = np.array([isinstance(modality.family, NegativeBinomial) for modality in problem.modalities])
         self.alpha_precision = strength * has_alpha[self._modality] / LOG_ALPHA_SD**2
-        self.psi_df = strength * PSI_DF * ~self.discrete
+        # A linked feature's residual variance is split arbitrarily between ψ and the link, so no prior rests on its ψ.
+        self._has_psi = ~self.discrete & ~structure.loading_mask[:, structure.links].any(axis=1)
+        linked = (parameters.loadings[:, structure.links] ** 2).sum(axis=1)
+        self._fixed_unit = np.where(self.discrete, 1, parameters.dispersion + linked)
+        self.psi_df = strength * PSI_DF * self._has_psi
         self.log_alpha = self.modality_mean(np.log(parameters.dispersion))
         hierarchy = problem.hierarchy
         donors, offsets = summaries.donors, summaries.donors.offsets
@@ -89,8 +93,8 @@ class Prior:
         return np.clip(self.modality_mean(slope), -0.7 * curvature, 0.7 * curvature) / np.maximum(curvature, 1e-300)
 
     def unit(self, parameters: Parameters) -> np.ndarray:
-        """What each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
-        return np.where(self.discrete, 1, parameters.dispersion)
+        """Find what each feature's offset variances are compared with: ψ, or 1 on a log or logit scale."""
+        return np.where(self._has_psi, parameters.dispersion, self._fixed_unit)
 
     def ridge(self, parameters: Parameters) -> np.ndarray:
         """Precision of a discrete feature's slopes, which keeps them finite where its zeros can be separated."""
@@ -108,8 +112,8 @@ class Prior:
         information = self.psi_df / 2 + self.alpha_precision
         for level, variance in ((self.donor, parameters.donor_variance), (self.sample, parameters.sample_variance)):
             if level.offset_df:
-                excess = ~self.discrete * level.offset_df / 2 * level.ratio * psi / variance
-                gradient, information = gradient + ~self.discrete * level.offset_df / 2 - excess, information + excess
+                excess = self._has_psi * level.offset_df / 2 * level.ratio * psi / variance
+                gradient, information = gradient + self._has_psi * level.offset_df / 2 - excess, information + excess
         return gradient, information
 
     def log_density(self, parameters: Parameters) -> float:

@@ -37,7 +37,7 @@ class Scatter:
         layouts = {int(index): _Layout.of(problem, patterns[index]) for index in _tall_patterns(problem)}
         self.features = {index: layout.features for index, layout in layouts.items()}
         is_tall = np.isin(pattern_of_cell, list(layouts))
-        self.wide = _subset(problem.blocks, ~is_tall & patterns.any(axis=1)[pattern_of_cell])
+        self.wide = _subset(problem.blocks, ~is_tall & problem.observed.any(axis=1))
         self.tall: dict[int, np.ndarray] = {}
         if tall := _subset(problem.blocks, is_tall):
             work = partial(_raw_scatters, layouts)

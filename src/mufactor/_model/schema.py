@@ -199,7 +199,7 @@ class _Draft:
         self.kept[self.kept] = of_kept
         if not self.kept.any():
             raise ValueError(
-                f"No feature of modality {self.name!r} can be fitted: each is constant, barely detected or a duplicate, "
+                f"No feature of modality {self.name!r} can be fitted: each is constant, rare or a duplicate, "
                 f"with n_samples={(self.aligned.rows >= 0).sum()}. Leave the modality out."
             )
         logger.info(
@@ -245,8 +245,8 @@ def _check_connected(observed: np.ndarray, names: list[str]) -> None:
     reached = np.linalg.matrix_power(shared, len(names))[0]
     if not reached.all():
         raise ValueError(
-            f"Modalities {listing(np.array(names)[reached])} and {listing(np.array(names)[~reached])} share no cell, so "
-            "no factor can join them. Give the same cells the same names, or fit them separately."
+            f"Modalities {listing(np.array(names)[reached])} and {listing(np.array(names)[~reached])} share no cell, "
+            "so no factor can join them. Give the same cells the same names, or fit them separately."
         )
 
 
@@ -267,7 +267,7 @@ def _screen(schema: ModalitySchema, aligned: Aligned | None, n_cells: int) -> _S
     present = columns[schema.used] >= 0
     if not present.any():
         raise ValueError(
-            f"None of the fitted features of modality {schema.name!r}, such as {listing(schema.names[schema.used], 3)}, "
+            f"None of the fitted features of {schema.name!r}, such as {listing(schema.names[schema.used], 3)}, "
             "is in these data. Use the same kind of feature names."
         )
     empty_row = None if schema.empty_row is None else schema.empty_row[present]

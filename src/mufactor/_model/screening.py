@@ -40,7 +40,7 @@ def drop_empty_cells(
     if not (zeros_are_data or aligned.screened) and aligned.matrix.shape[1] > 1:
         if learn and np.median(ranges.at_minimum) > 1:
             empty_row = ranges.minimum
-        lowest = [cells for cells, values in found.all_lowest if np.array_equal(values, empty_row)]
+        lowest = [cells for cells, values in found.all_lowest if (values == empty_row).all()]
         blank = np.unique(np.concatenate([*found.all_zero, *lowest]))
         empty_row = empty_row if sum(map(len, lowest)) else None
         if len(blank) and len(others := np.setdiff1d(np.arange(aligned.matrix.shape[1]), columns)):
@@ -148,9 +148,9 @@ def warn_of_padding(name: str, names: np.ndarray, ranges: Ranges, spread: Spread
     # A few such genes are ordinary: those of the sex chromosomes, and common deletions.
     if padded.sum() > min(10, 0.02 * len(padded)):
         warnings.warn(
-            f"{name}: {padded.sum()} features, such as {listing(names[padded], 3)}, are zero in every cell of some donors "
-            "and common in the rest. If cohorts were joined with join='outer', keep their common features, or set the "
-            "unmeasured values to NaN.",
+            f"{name}: {padded.sum()} features, such as {listing(names[padded], 3)}, are zero in every cell of "
+            "some donors and common in the rest. If cohorts were joined with join='outer', keep their common "
+            "features, or set the unmeasured values to NaN.",
             UserWarning,
             stacklevel=2,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -115,7 +116,7 @@ class _Anderson:
         self._keep(MEMORY)
         if len(self.outputs) > 1:
             weights, length = self._weights(change)
-            mixed = [sum(map(np.multiply, weights, history)) for history in zip(*self.outputs, strict=True)]
+            mixed = [reduce(np.add, map(np.multiply, weights, history)) for history in zip(*self.outputs, strict=True)]
             self.radius = max(2 * length, self.radius if np.isfinite(self.radius) else 0)
             yield State(stepped.parameters.moved_to(mixed[: len(after)]), tuple(mixed[len(after) :]), stepped.variances)
             self.radius = max(length / 4, float(np.linalg.norm(change)))
@@ -126,7 +127,7 @@ class _Anderson:
         """Weigh the recent outputs, and say how far their mix is from the last."""
         gram, overlap = self.changes.gram, [difference @ change for difference in self.changes.differences]
         shares = np.linalg.solve(gram + np.diag(1e-9 * np.diag(gram) + 1e-300), overlap)
-        length = float(np.sqrt(max(shares @ self.ends.gram @ shares, 0)))
+        length = float(np.sqrt(np.abs(shares @ self.ends.gram @ shares)))
         if length > self.radius:
             shares, length = shares * self.radius / length, self.radius
         return np.diff(shares, prepend=0, append=1).tolist(), length

@@ -15,7 +15,7 @@ ROUNDS = 6
 
 def gaussian_start(engine: ExactEngine, structure: Structure, rng: np.random.Generator) -> Parameters:
     """Estimate every parameter roughly."""
-    problem, groups = engine.problem, engine.groups
+    problem = engine.problem
     hierarchy, (n_features, n_latent) = problem.hierarchy, structure.loading_mask.shape
     coefficients = _within_coefficients(engine, structure)
     wide_loadings, psi = _leading_subspace(engine, structure, coefficients, rng)

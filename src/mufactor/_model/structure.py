@@ -179,7 +179,7 @@ def _check_levels(problem: Problem, design: Design, n_donor_factors: int) -> Non
         if spare < 1:
             raise ValueError(
                 f"The covariates {listing(design.names[column] for column in columns[1:])} tell all {n_units} {kind}s "
-                f"apart, so {kind} effects can't be identified beside them. Leave them out: the {kind} effects cover them."
+                f"apart, so {kind} effects can't be identified beside them. Leave them out of the formula."
             )
         most = min(spare - 1, (problem.n_features - 1) // 2)
         if kind == "donor" and n_donor_factors > most:

@@ -47,8 +47,8 @@ class Container:
         for name, index in zip(self.modalities, names, strict=True):
             if index.has_duplicates:
                 raise ValueError(
-                    f"Modality {name!r} repeats cell names, such as {listing(index[index.duplicated()], 2)}, so its cells "
-                    "can't be matched with the others'. Make them unique, for example by adding the sample's name."
+                    f"Modality {name!r} repeats cell names, such as {listing(index[index.duplicated()], 2)}, so its "
+                    "cells can't be matched with the others'. Make them unique, for example with the sample's name."
                 )
         union = names[0].append(names[1:]).unique()
         return own if len(own) == len(union) and union.isin(own).all() else union
@@ -137,10 +137,11 @@ class Container:
 def _agree(first: pd.Series, second: pd.Series, up_to_names: bool) -> bool:
     if first.equals(second):
         return True
-    left, right = as_categorical(first), as_categorical(second)
-    if not up_to_names:
-        return left.categories.equals(right.categories) and np.array_equal(left.codes, right.codes)
-    return np.array_equal(pd.factorize(left.codes)[0], pd.factorize(right.codes)[0])
+    if pd.api.types.is_numeric_dtype(first) and pd.api.types.is_numeric_dtype(second):
+        left, right = first.to_numpy(dtype=float), second.to_numpy(dtype=float)
+    else:
+        left, right = np.asarray(as_categorical(first)), np.asarray(as_categorical(second))
+    return np.array_equal(*((pd.factorize(left)[0], pd.factorize(right)[0]) if up_to_names else (left, right)))
 
 
 def _fill(column: pd.Series, other: pd.Series) -> pd.Series:

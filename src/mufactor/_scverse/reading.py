@@ -107,11 +107,12 @@ def read_metadata(
     container: Container, modalities: Mapping[str, str], params: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Metadata:
     """Read labels, covariates and size factors. `modalities` maps the model's names to the object's."""
-    labels = [
+    groups, samples = [
         None if key is None else container.column(key, strict=True)
         for key in (params["donor_key"], params["sample_key"])
     ]
-    covariates, columns = options["covariates"], {}
+    covariates = options["covariates"]
+    columns: dict[str, Any] = {}
     for formula in (options["latent_covariates"], None if isinstance(covariates, Mapping) else covariates):
         columns |= {key: container.column(key).array for key in (columns_of(formula) if formula is not None else ())}
     for name, formula in covariates.items() if isinstance(covariates, Mapping) else ():
@@ -120,10 +121,10 @@ def read_metadata(
     keys = params["size_factor_key"]
     sizes = {}
     for name, own in modalities.items():
-        key = keys.get(name) if isinstance(keys, Mapping) else keys
-        is_column = key is not None and key is not False
-        sizes[name] = container.column(key, prefer=own).to_numpy(dtype=float, na_value=np.nan) if is_column else key
-    return Metadata(*labels, pd.DataFrame(columns, index=pd.RangeIndex(len(container.cells))), sizes)
+        size: Any = keys.get(name) if isinstance(keys, Mapping) else keys
+        is_column = size is not None and size is not False
+        sizes[name] = container.column(size, prefer=own).to_numpy(dtype=float, na_value=np.nan) if is_column else size
+    return Metadata(groups, samples, pd.DataFrame(columns, index=pd.RangeIndex(len(container.cells))), sizes)
 
 
 def only_for(container: Container, names: list[str], value: Any) -> Any:

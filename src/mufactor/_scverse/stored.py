@@ -35,9 +35,9 @@ class Stored:
         if not (isinstance(self.record, Mapping) and "model" in self.record and "format_version" in self.record):
             if self.keys.scores in data.obsm:
                 raise ValueError(
-                    f"There are scores in obsm[{self.keys.scores!r}] but no model for them, as after concatenating fitted "
-                    "objects. Scores of separate fits aren't comparable: put all cells on one fit with `mf.tl.project`, "
-                    "or fit again."
+                    f"There are scores in obsm[{self.keys.scores!r}] but no model for them, as after concatenating "
+                    "fitted objects. Scores of separate fits aren't comparable: put all cells on one fit with "
+                    "`mf.tl.project`, or fit again."
                 )
             fits = [name for name, value in data.uns.items() if isinstance(value, Mapping) and "factor_names" in value]
             raise KeyError(f"{unknown('fit', key, fits)} Run `mf.tl.factor` first.")
@@ -223,5 +223,5 @@ def take_cells(
 ) -> tuple[dict[str, Aligned], Metadata]:
     """Keep or repeat some cells of what `Stored.inputs` returns, without copying any matrix."""
     taken = {name: replace(aligned, rows=aligned.rows[cells], recorded_totals=None) for name, aligned in inputs.items()}
-    annotations = (None if values is None else values.iloc[cells] for values in metadata[:3])
-    return taken, Metadata(*annotations, {name: sizes[cells] for name, sizes in metadata.size_factors.items()})
+    groups, samples, obs = (None if values is None else values.iloc[cells] for values in metadata[:3])
+    return taken, Metadata(groups, samples, obs, {name: sizes[cells] for name, sizes in metadata.size_factors.items()})

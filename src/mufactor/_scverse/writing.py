@@ -99,7 +99,7 @@ def write_features(data: Data, results: Mapping[str, np.ndarray], positions: Map
     targets = [(container.modalities[name], places) for name, places in positions.items()]
     if container.is_multimodal:
         combined = np.full(data.n_vars, -1)
-        for name, places in reversed(positions.items()):
+        for name, places in reversed(list(positions.items())):
             rows = _feature_rows(data, name)
             combined[rows >= 0] = places[rows[rows >= 0]]
         targets.append((data, combined))

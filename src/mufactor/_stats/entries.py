@@ -19,7 +19,7 @@ def gather(
     compute: Callable[[Prediction], Sequence[np.ndarray]],
     cells: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Stack the arrays that `compute` makes, as (arrays, cells, columns). `columns` are used features of the modality."""
+    """Stack the arrays that `compute` makes, as (arrays, cells, columns). `columns` must be used features."""
     n_cells = posterior.problem.n_cells if cells is None else len(cells)
     memory.require(32 * n_cells * len(columns), "This table", "Ask for fewer cells or features.")
     return np.concatenate(posterior.total(partial(_of_tile, name, columns, compute), cells), axis=1)

@@ -67,7 +67,8 @@ def factor(
         By default `highly_variable`, in the modalities that have it.
     likelihood
         `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"` or a :class:`~mufactor.Censored`,
-        or one for each modality. `"auto"` takes 0/1 as Bernoulli, counts as negative binomial, and the rest as Gaussian.
+        or one for each modality. `"auto"` takes 0/1 as Bernoulli, counts as negative binomial,
+        and the rest as Gaussian.
     size_factor_key
         An `obs` column of size factors for counts and binary data, one for each modality, or `False` for none.
         By default, each cell's total before masking, or a geometric mean in a small dense panel.
