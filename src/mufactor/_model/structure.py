@@ -20,7 +20,15 @@ MAX_LINKS = 200
 
 
 class IdentificationWarning(UserWarning):
-    """More factors were asked for than the data can identify."""
+    """More factors were asked for than the data can identify.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import mufactor as mf
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", mf.IdentificationWarning)
+    """
 
 
 @dataclass(frozen=True)

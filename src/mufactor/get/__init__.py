@@ -1,22 +1,21 @@
 """Labelled tables from a stored fit. Nothing is written."""
 
-from importlib import import_module
-from typing import Any
+from ._coefficients import coefficients
+from ._donor_scores import donor_scores
+from ._loadings import loadings
+from ._model import model
+from ._residuals import residuals
+from ._score_draws import score_draws
+from ._scores import scores
+from ._variance_explained import variance_explained
 
-_MODULES = {
-    "coefficients": "_coefficients",
-    "donor_scores": "_donor_scores",
-    "loadings": "_loadings",
-    "model": "_model",
-    "residuals": "_residuals",
-    "scores": "_scores",
-    "variance_explained": "_variance_explained",
-    "score_draws": "_score_draws",
-}
-__all__ = sorted(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(name)
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+__all__ = [
+    "coefficients",
+    "donor_scores",
+    "loadings",
+    "model",
+    "residuals",
+    "score_draws",
+    "scores",
+    "variance_explained",
+]

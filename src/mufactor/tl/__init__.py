@@ -1,25 +1,27 @@
 """Tools. Each reads an AnnData or MuData, computes, and then writes or returns its result."""
 
-from importlib import import_module
-from typing import Any
+from ._associate import associate
+from ._associate_composition import associate_composition
+from ._diagnose import diagnose
+from ._factor import factor
+from ._impute import impute
+from ._invariance import invariance
+from ._latent_classes import latent_classes
+from ._predictive_check import predictive_check
+from ._project import project
+from ._select_n_factors import select_n_factors
+from ._uncertainty import uncertainty
 
-_MODULES = {
-    "factor": "_factor",
-    "impute": "_impute",
-    "project": "_project",
-    "associate": "_associate",
-    "uncertainty": "_uncertainty",
-    "invariance": "_invariance",
-    "diagnose": "_diagnose",
-    "select_n_factors": "_select_n_factors",
-    "predictive_check": "_predictive_check",
-    "latent_classes": "_latent_classes",
-    "associate_composition": "_associate_composition",
-}
-__all__ = sorted(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(name)
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+__all__ = [
+    "associate",
+    "associate_composition",
+    "diagnose",
+    "factor",
+    "impute",
+    "invariance",
+    "latent_classes",
+    "predictive_check",
+    "project",
+    "select_n_factors",
+    "uncertainty",
+]
