@@ -102,6 +102,19 @@ def test_every_kind_of_fit_and_its_projection(options):
     assert (query.obs["factor_class"] == mdata.obs["factor_class"]).mean() > 0.98
 
 
+def test_samples_stay_apart_unless_they_are_named():
+    mdata = mf.datasets.simulate(1600, {"rna": 12}, n_factors=2, n_donors=4, samples_per_donor=2, effect=2)
+    classified(mdata, 2, sample_key="sample")
+    treated = (mdata.obs["condition"] == "treated").to_numpy()
+
+    def gap(slot):
+        return np.linalg.norm(mdata.obsm[slot][treated].mean(axis=0) - mdata.obsm[slot][~treated].mean(axis=0))
+
+    assert gap("X_factor_adjusted") == pytest.approx(gap("X_factor_scaled"), rel=0.1)
+    mf.tl.latent_classes(mdata, batch_key="sample")
+    assert gap("X_factor_adjusted") < 0.1 * gap("X_factor_scaled")
+
+
 def test_bulk_data_and_one_factor(tmp_path):
     adata = simulate_mixture(n_cells=200, n_classes=2, n_donors=1, distance=9)["rna"].copy()
     adata.obs["donor"], adata.obs["group"] = adata.obs_names, np.tile(["a", "b"], 100)
@@ -206,6 +219,13 @@ def test_a_change_in_composition_is_found():
     np.testing.assert_allclose(logit["estimate"], [np.log(3 / 7), 0, np.log(8 / 3)], atol=0.3)
     assert list(plain["qvalue"] < 0.01) == [True, False, True]
     assert mdata.uns["factor"]["latent_classes"]["composition"]["overall"]["pvalue"].item() < 0.01
+
+
+@pytest.mark.parametrize("scale", ["proportion", "logit"])
+def test_a_class_with_no_cells_left_is_not_tested(fitted, scale):
+    subset = fitted[fitted.obsm["factor_class_probs"][:, 3] < 1e-4].copy()
+    table = mf.tl.associate_composition(subset, "~ condition", scale=scale)
+    assert list(table["pvalue"].isna()) == [False, False, False, True]
 
 
 def test_composition_refuses_what_it_cannot_test(fitted):

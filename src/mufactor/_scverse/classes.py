@@ -67,6 +67,9 @@ def read_measurements(
         # The same sample label in two donors means two samples.
         names = hierarchy.donor_labels[hierarchy.donor_of_sample] + ": " + hierarchy.sample_labels
         batches = batches.assign(**{str(sample_key): names[hierarchy.sample_of_cell]})
+    elif donors is not None and samples is not None:
+        of_samples = effects.location - effects.donor_location[effects.donor_of_sample]
+        measurements = measurements._replace(sample_effects=of_samples[sample, :size])
     groups, samples = (samples, None) if donors is None else (donors, samples)
     return measurements, Annotations(groups, samples, batches, measurements.errors, measurements.error_index)
 

@@ -20,10 +20,10 @@ def compare_composition(
         raise ValueError(unknown("scale", scale, SCALES))
     design.require_testable()
     totals = counts.to_numpy().sum(axis=1, keepdims=True)
-    # Rounding keeps a class that no unit has, as in a subset of the cells, from being tested on its last digits.
-    proportions = (counts / totals).round(9)
-    responses = proportions if scale == "proportion" else np.log((counts + 0.5) / (totals - counts + 0.5))
-    responses.loc[:, proportions.nunique() == 1] = 0.0
+    proportions = counts / totals
+    responses = proportions.copy() if scale == "proportion" else np.log((counts + 0.5) / (totals - counts + 0.5))
+    # A class with no cells, as in a subset, would be tested on its last digits. A constant isn't tested.
+    responses.loc[:, (counts.sum() < 0.5) | (counts.sum() > totals.sum() - 0.5)] = 0.0
     table = with_qvalues(compare(design, responses, method)).rename(columns={"response": "class"})
     overall = compare_all(design, responses.to_numpy(), method)
     table["mean_proportion"] = table["class"].map(proportions.mean())

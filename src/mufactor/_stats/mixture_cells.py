@@ -14,6 +14,9 @@ from scipy import sparse
 
 from .._model import matrices, packed, parallel
 
+MOST_KEPT = 2**24
+"""The cells' outer products are kept between passes if they have fewer entries than this."""
+
 
 @dataclass(frozen=True)
 class Cells:
@@ -55,11 +58,10 @@ class Tile(NamedTuple):
     error_index: int
     values: np.ndarray
     units: np.ndarray
-    unit: np.ndarray
-    """Each cell's place in `units`."""
     design: sparse.csr_array
     """Each cell's values and a one, in its unit's columns."""
     transposed: sparse.csc_array
+    kept_outer: np.ndarray | None
 
     @classmethod
     def of(cls, cells: Cells, rows: np.ndarray, family: np.ndarray) -> Tile:
@@ -69,7 +71,11 @@ class Tile(NamedTuple):
         columns = (unit[:, None] * width + np.arange(width)).astype(np.int32)
         starts = np.arange(0, values.size + 1, width, dtype=np.int32)
         design = sparse.csr_array((values.ravel(), columns.ravel(), starts), shape=(len(rows), len(units) * width))
-        return cls(rows, family[rows[0]], cells.error_index[rows[0]], values[:, :-1], units, unit, design, design.T)
+        outer = packed.outer(values[:, :-1]) if cells.values.size * width < MOST_KEPT else None
+        return cls(rows, family[rows[0]], cells.error_index[rows[0]], values[:, :-1], units, design, design.T, outer)
+
+    def outer(self) -> np.ndarray:
+        return packed.outer(self.values) if self.kept_outer is None else self.kept_outer
 
 
 class Summary(NamedTuple):
@@ -144,7 +150,7 @@ class Densities:
         """Find each cell's class probabilities, (N, C). A higher temperature flattens them."""
         out = np.zeros((len(self.cells.values), len(self.covariances)))
         for tile in self.cells.tiles:
-            joint = self._log_joint(tile, packed.outer(tile.values))
+            joint = self._log_joint(tile, tile.outer())
             out[tile.rows, self.classes[tile.family]] = _normalise(joint / temperature)[0].T
         return out
 
@@ -172,7 +178,7 @@ class Densities:
         totals = {index: tuple(map(np.zeros, shapes)) for index in {tile.error_index for tile in tiles}}
         for tile in tiles:
             (sums, squares, log_likelihood), classes = totals[tile.error_index], self.classes[tile.family]
-            outer = packed.outer(tile.values)
+            outer = tile.outer()
             probabilities, log_density = _normalise(self._log_joint(tile, outer))
             sums[tile.units, :, classes] += (tile.transposed @ probabilities.T).reshape(len(tile.units), size + 1, -1)
             squares[:, classes] += outer @ probabilities.T

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from .mixture import Mixture, run
-from .mixture_cells import Cells, draw_classes
+from .mixture_cells import Cells, draw_classes, rows_by
 from .mixture_cuts import cut
 
 MAX_ROUNDS = 12
@@ -54,8 +54,8 @@ class Search:
         twins, pool, gains = replace(twins, weights=twins.weights / 2), self.mixture, []
         for start in range(self.n_starts):
             children, points = 2 * classes, with_effects if start % 2 else residuals
-            for parent in parents:
-                children[classes == parent] += cut(points[classes == parent], start, self.rng)
+            for rows in rows_by(classes, len(parents)):
+                children[rows] += cut(points[rows], start, self.rng)
             halves = run(twins, self.cells.within(children), 1, families=np.arange(twins.n_classes)).mixture
             halves, evidence, *_ = run(halves, cells, 12, 3e-3, families=parents.repeat(2))
             pool = pool.join(halves)

@@ -28,9 +28,12 @@ class Measurements(NamedTuple):
     complete_errors: np.ndarray
     """What they would be if the cells had all modalities."""
     prior_covariance: np.ndarray
+    sample_effects: np.ndarray | float = 0.0
+    """How far each cell's sample lies from its donor, where that difference is to be kept."""
 
     def shrink_complete(self, values: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Find the scores that measurements of all modalities would give, if all donors' mean were `centre`."""
+        centre = centre + self.sample_effects
         out = values - centre
         for index, error in enumerate(self.complete_errors):
             rows = self.error_index == index

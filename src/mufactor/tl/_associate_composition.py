@@ -47,7 +47,7 @@ def associate_composition(
     formula
         Such as `"~ condition + age"`, without the donor.
     scale
-        `"proportion"` estimates differences in proportion. `"logit"` estimates log odds ratios, and is biased for
+        `"proportion"` estimates differences in proportion. `"logit"` estimates log odds ratios, and can be biased for
         a class with few cells in each donor if the conditions differ in their numbers of cells.
     reference, contrast, terms, method, n_permutations, min_cells, donor_key, independent, key, rng
         As in :func:`associate`.
