@@ -76,7 +76,7 @@ def _draw(ax: Axes, table: pd.DataFrame, name: str) -> None:
     ax.axvline(table["recommended"].idxmax(), color="#D9D9D9", lw=3, zorder=0)
     ax.errorbar(table.index, values, errors, color=PALETTE[0], marker="o", ms=4, lw=1.2, capsize=2)
     if f"{name}_limit" in table:
-        ax.plot(table.index, table[f"{name}_limit"], color=GREY, ls="--", lw=1, label="Limit of chance")
+        ax.plot(table.index, table[f"{name}_limit"], color=GREY, ls="--", lw=1, label="Limit")
         ax.set_ylim(bottom=0)
         ax.legend(frameon=False, fontsize=8)
     if chosen is not None:
