@@ -51,7 +51,7 @@ def latent_classes(
         Number of starts for each attempt to split a class.
     search_cells
         Classes are chosen on a random sample of this many cells, and then fitted to all. Raise it to find a class
-        that would have under about 30 cells in the sample.
+        that would have under about 50 cells in the sample.
     tol, max_iter
         The final fit stops when a step changes the log-likelihood by less than `tol` for each cell.
     key
