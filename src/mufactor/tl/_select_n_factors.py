@@ -90,7 +90,8 @@ def select_n_factors(
         raise TypeError(f"`{name}` doesn't apply here: pass `candidates`, and `key` to name the table's slot.")
     writing.check_writable(data)
     seed = int(np.random.default_rng(rng).integers(2**31))
-    template, inputs, metadata, _ = prepare(data, rng=seed, progress=False, **{"tol": TOLERANCE} | factor_arguments)
+    factor_arguments.setdefault("tol", TOLERANCE)
+    template, inputs, metadata, _ = prepare(data, rng=seed, progress=False, **factor_arguments)
 
     rows, log_likelihoods, folds = {}, {}, None
     # The largest goes first, so that one that the data can't identify is refused at once.
