@@ -27,6 +27,11 @@ DESIGNS = {
     "Gaussian, 100 donors": (25, {"n_donors": 100}, {}),
     "Student's t": (25, {"likelihood": "student_t"}, {"likelihood": "student_t"}),
     "Poisson": (25, COUNTS | {"likelihood": "poisson"}, {"likelihood": "poisson"}),
+    "Poisson, true size factors": (
+        25,
+        COUNTS | {"likelihood": "poisson"},
+        {"likelihood": "poisson", "size_factor_key": "true_size_factor"},
+    ),
     "Bernoulli": (25, {"likelihood": "bernoulli", "mean_count": 0.5, "n_features": (150, 30)}, {}),
 }
 LARGE = {"Gaussian": (10, {}, {}), "Negative binomial": (10, COUNTS, {})}
