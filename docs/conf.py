@@ -28,4 +28,6 @@ nb_output_stderr = "remove"
 nb_merge_streams = True
 
 # Sphinx reads only what is under this folder.
-shutil.copytree(HERE.parent / "tutorials", HERE / "tutorials", ignore=shutil.ignore_patterns("*.py"), dirs_exist_ok=True)
+shutil.copytree(
+    HERE.parent / "tutorials", HERE / "tutorials", ignore=shutil.ignore_patterns("*.py"), dirs_exist_ok=True
+)

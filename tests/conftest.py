@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 matplotlib.use("Agg")
+matplotlib.rcParams["figure.max_open_warning"] = 0  # The docstrings' examples leave their figures open.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

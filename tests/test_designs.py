@@ -150,6 +150,11 @@ class TestPrograms:
         np.testing.assert_allclose(mdata.obsm["X_factor"], expected)
         assert list(mf.get.model(mdata).missing_program_features_["feature"]) == ["ABSENT", "ABSENT"]
 
+    def test_a_program_that_a_free_factor_eclipses_is_reported(self, caplog):
+        mdata = mf.datasets.simulate(400, {"rna": 60}, n_factors=1)
+        mf.tl.factor(mdata, 1, programs={"tip": mdata["rna"].var_names[:6]}, tol=1e-7)
+        assert "Factor1 explains more of the features of program 'tip'" in caplog.text
+
     @pytest.mark.parametrize(
         ("options", "message"),
         [
@@ -229,6 +234,30 @@ class TestCovariates:
     def test_refusals(self, mdata, options, message):
         with pytest.raises((ValueError, KeyError), match=message):
             mf.tl.factor(mdata, 2, **options)
+
+    def test_covariates_of_a_modality_that_many_cells_lack(self):
+        mdata = mf.datasets.simulate(2000, {"rna": 40, "adt": 12}, n_factors=2, missing=0.7)
+        adt = mdata["adt"]
+        adt.obs["background"] = np.random.default_rng(0).normal(size=adt.n_obs)
+        adt.X += adt.obs[["background"]].to_numpy()
+        mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ background"})
+        share = mf.get.variance_explained(mdata).loc["adt", "covariates"]
+        assert share == pytest.approx(np.mean(1 / adt.X.var(axis=0)), abs=0.04)
+        with pytest.raises(ValueError, match="tell all 8 donors apart"):
+            mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ donor"})
+
+    @pytest.mark.parametrize("is_known", [True, False])
+    def test_imputation_allows_for_a_modalitys_covariates(self, is_known):
+        mdata, rng = mf.datasets.simulate(600, {"rna": 60, "adt": 12}, n_factors=2), np.random.default_rng(0)
+        batch, hidden = rng.choice(["a", "b"], 600), rng.random(600) < 0.3
+        mdata["adt"].X += 5 * (batch == "b")[:, None]
+        truth, (mdata if is_known else mdata["adt"]).obs["batch"] = mdata["adt"].X.copy(), batch
+        mdata.mod["adt"] = mdata["adt"][~hidden].copy()
+        mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ batch"})
+        imputed = mf.tl.impute(mdata, "adt")[hidden]
+        errors = imputed.X - truth[hidden]
+        assert errors.std() < (1.2 if is_known else 3)
+        assert np.std(errors / np.sqrt(imputed.layers["variance"])) == pytest.approx(1, abs=0.06)
 
     def test_missing_values_are_refused(self, mdata):
         mdata.obs.loc["cell3", "depth"] = np.nan

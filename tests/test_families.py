@@ -175,6 +175,25 @@ def test_gaps_are_imputed_with_honest_intervals():
     assert 0.93 < np.mean(np.abs(imputed.X - truth)[gaps] < 1.96 * np.sqrt(imputed.layers["variance"][gaps])) < 0.97
 
 
+def test_features_with_few_values_are_left_out_or_get_wide_intervals():
+    adata, _ = simulate("gaussian", 200, 100, n_factors=5, n_donors=1)
+    truth, rng = adata.X.copy(), np.random.default_rng(0)
+    for feature in range(30):
+        adata.X[rng.permutation(200)[8 if feature < 10 else 35 :], feature] = np.nan
+    mf.tl.factor(adata, 5)
+    np.testing.assert_array_equal(adata.var["factor_used"], np.arange(100) >= 10)
+    imputed = mf.tl.impute(adata)
+    covered = np.abs(imputed.X - truth[:, 10:]) < 1.96 * np.sqrt(imputed.layers["variance"])
+    assert 0.9 < covered[imputed.layers["imputed"]].mean() < 0.97
+
+
+@pytest.mark.parametrize("name", ["gaussian", "negative_binomial"])
+def test_dispersions_hold_with_few_cells_for_each_factor(name):
+    adata, _ = simulate(name, 40, 400, n_factors=10, n_donors=1, mean_count=30)
+    mf.tl.factor(adata, 10)
+    assert np.median(adata.var["factor_psi"] / adata.var["true_psi"]) == pytest.approx(1, abs=0.2)
+
+
 class TestSizeFactors:
     @pytest.fixture
     def adata(self):
@@ -193,7 +212,8 @@ class TestSizeFactors:
     def test_a_dense_panel_gets_a_geometric_mean(self):
         counts = np.random.default_rng(0).poisson(np.r_[900, np.full(8, 30)], (200, 9))
         expected = np.expm1(np.log1p(counts).mean(axis=1)) / np.expm1(np.log1p(counts).mean())
-        np.testing.assert_allclose(self.sizes(anndata.AnnData(counts)), expected, rtol=1e-6)
+        of_whole_cell = {"total_counts": counts.sum(axis=1) + np.arange(200) * 100}
+        np.testing.assert_allclose(self.sizes(anndata.AnnData(counts, obs=of_whole_cell)), expected, rtol=1e-6)
 
     def test_projection_keeps_the_reference_scale(self, adata):
         mf.tl.factor(adata, 2, likelihood="poisson")
@@ -203,6 +223,15 @@ class TestSizeFactors:
         mf.tl.project(fewer, adata)
         np.testing.assert_allclose(deeper.obsm["factor_size_factors"], 3 * adata.obsm["factor_size_factors"][:50])
         assert fewer.obsm["factor_size_factors"].mean() == pytest.approx(1, abs=0.01)
+
+    def test_projection_uses_the_fullest_totals_on_either_side(self, adata):
+        whole = adata.copy()
+        adata.obs["total_counts"] = adata.to_df().sum(axis=1)
+        cut = adata[:, :20].copy()
+        for reference, query in ((adata.copy(), cut.copy()), (cut, whole)):
+            mf.tl.factor(reference, 2, likelihood="poisson")
+            mf.tl.project(query, reference)
+            np.testing.assert_allclose(*(own.obsm["factor_size_factors"] for own in (query, reference)), rtol=0.05)
 
     def test_logged_size_factors_are_refused(self, adata):
         adata.obs["log_size"] = np.log(adata.obs["true_size_factor"])

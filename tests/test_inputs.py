@@ -262,6 +262,9 @@ class TestAfterTheFit:
         joined = anndata.concat([part, part], index_unique="-")
         with pytest.raises(ValueError, match=r"tl\.project"):
             mf.get.scores(joined)
+        for merge in ("same", "first"):
+            with pytest.raises(ValueError, match=r"tl\.project"):
+                mf.get.scores(anndata.concat([part, fitted(part[:300].copy())], index_unique="-", uns_merge=merge))
         mf.tl.project(joined, part, same_donors=True)
         np.testing.assert_allclose(mf.get.scores(joined)[:400], part.obsm["X_factor"], atol=1e-8)
 
@@ -275,6 +278,18 @@ class TestAfterTheFit:
             for slot in ("obsm", "varm", "var"):
                 assert set(getattr(ours, slot)) == set(getattr(theirs, slot))
         assert set(mdata.uns["factor"]) == set(fresh.uns["factor"])
+
+    def test_a_modality_fitted_on_its_own_does_not_mislabel_the_joint_fit(self, expected):
+        data = expected.copy()
+        mf.tl.factor(data["rna"], 2)
+        pd.testing.assert_frame_equal(mf.get.loadings(data), mf.get.loadings(expected))
+        with pytest.raises(ValueError, match="fitted on its own"):
+            mf.get.residuals(data)
+        own = mf.get.loadings(data["rna"])
+        fitted(data, modalities="adt")
+        assert mf.get.residuals(data["rna"]).shape == (400, own.shape[1])
+        fitted(data)
+        pd.testing.assert_frame_equal(mf.get.loadings(data["rna"]), own)
 
     def test_copy_and_key_added(self, expected, mdata):
         result = mf.tl.factor(mdata, 3, donor_key="donor", key_added="other", copy=True)
@@ -325,6 +340,14 @@ class TestHandled:
         fitted(mdata, mask_var={"rna": np.arange(60) < 4})
         assert (mdata["rna"].X[:, :4] == 0).all(axis=1).any() and mdata.obsm["factor_observed"][:, 1].all()
 
+    @pytest.mark.parametrize("n_features", [3, 10])
+    def test_zeros_in_a_small_binary_panel_are_data(self, n_features):
+        mdata = mf.datasets.simulate(1500, {"rna": 40}, n_factors=1, n_donors=1)
+        chance = 1 / (1 + np.exp(2.5 - 1.2 * mdata.obsm["true_scores"] + 1.2 * mdata.obsm["true_scores"].mean()))
+        mutated = np.random.default_rng(0).random((1500, n_features)) < chance
+        model = mf.FactorModel(1).fit({"mutations": mutated, "rna": mdata["rna"].X})
+        assert model.components_[0, :n_features].mean() == pytest.approx(1.2, abs=0.15)
+
     def test_a_cell_without_data_gets_its_donors_prior(self, mdata):
         cell = mdata.obs_names.difference(mdata["adt"].obs_names)[0]
         mdata["rna"].X[mdata["rna"].obs_names == cell] = 0
@@ -350,6 +373,11 @@ class TestHandled:
             fitted(mdata, n_factors=1)
             assert mdata.obsm["X_factor"].shape == (300, 1) and mdata.varm["factor_loadings"].shape == (50, 1)
             assert recovery(mdata.obsm["X_factor"], mdata.obsm["true_scores"]) > 0.85
+
+    def test_bulk_data_with_a_few_repeated_donors(self, mdata):
+        mdata.obs["donor"] = np.r_[0, 0, 1, 1, 2, 2, 3:397]
+        with pytest.raises(ValueError, match="only 3 of 400 rows repeat one"):
+            fitted(mdata, n_factors=None)
 
     def test_far_more_features_than_cells(self):
         mdata = mf.datasets.simulate(30, {"rna": 5000}, n_factors=2, n_donors=1)

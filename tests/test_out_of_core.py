@@ -17,6 +17,7 @@ from scipy import sparse
 import mufactor as mf
 from mufactor._model import blocks, cluster
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr")
 OPTIONS = {"n_factors": 3, "donor_key": "donor", "covariates": "~ depth"}
 
 

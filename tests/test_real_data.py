@@ -52,7 +52,9 @@ def test_multimodal_data(shared, tmp_path, read, label, least):
     mf.tl.factor(mdata, donor_key="donor")
     assert neighbour_agreement(mdata, mdata.obs[label]) > least
     mdata.write(tmp_path / "fit.h5mu")
-    assert np.nanstd(mf.get.residuals(mudata.read_h5mu(tmp_path / "fit.h5mu"))) == pytest.approx(1, abs=0.02)
+    residuals = mf.get.residuals(mudata.read_h5mu(tmp_path / "fit.h5mu"))
+    # Each feature's ten loadings were fitted to these same cells.
+    assert np.nanstd(residuals) == pytest.approx(np.sqrt(1 - 10 / mdata.n_obs), abs=0.01)
 
 
 @pytest.mark.parametrize("read", [helpers.read_kang, helpers.read_zhao, helpers.read_neurips])
@@ -95,3 +97,15 @@ def test_held_out_protein_is_imputed_better_than_by_its_mean(shared):
     errors = truth.to_numpy() - imputed.X
     assert (errors**2).sum() < 0.9 * ((truth.to_numpy() - mdata["protein"].X.mean(axis=0)) ** 2).sum()
     assert np.mean(np.abs(errors) < 1.96 * np.sqrt(imputed.layers["variance"])) > 0.88
+
+
+def test_a_query_normalised_in_another_way_is_refused(shared):
+    reference = helpers.read_zhao(shared)[::5].copy()
+    mf.tl.factor(reference, 5, donor_key="donor")
+    query = anndata.AnnData(reference.layers["counts"].astype(np.float32), obs=reference.obs, var=reference.var[[]])
+    sc.pp.normalize_total(query, target_sum=1e4)
+    with pytest.raises(ValueError, match="far outside"):
+        mf.tl.project(query, reference)
+    sc.pp.log1p(query)
+    with pytest.raises(ValueError, match=r"target_sum=\d+.*sum to 10000"):
+        mf.tl.project(query, reference)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from .blocks import Block, Blocks, Source
 from .inputs import Aligned
 
 SMALL_PANEL, DENSE_PANEL, FEWEST_FEATURES = 500, 0.5, 5
+FEWEST_COUNTS = 5
+"""With fewer in a typical cell, its total says more about chance and biology than about depth."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,13 @@ class Depth:
             return cls("given", typical=float(_checked(given, present)[present].mean()))
         source = aligned.source(np.arange(n_features))
         sums, logs, counts, n_positive = Blocks([source], np.flatnonzero(present)).total(_column_sums)
+        if sums.sum() < FEWEST_COUNTS * present.sum():
+            return cls("none")
         counts = np.maximum(counts, 1)
         is_panel = n_features <= SMALL_PANEL and n_positive >= DENSE_PANEL * counts.sum()
-        recorded = aligned.recorded_totals
-        # A panel's recorded totals have the same fault as its own, unless it is a small part of something larger.
-        if recorded is not None and recorded[present].sum() > (1.5 if is_panel else 1.001) * sums.sum():
+        # Antibodies that were split from the genes often keep the whole cell's totals, which aren't their own.
+        recorded = aligned.recorded_totals if aligned.is_cut or not is_panel else None
+        if recorded is not None and recorded[present].sum() > 1.001 * sums.sum():
             depth = cls("recorded", sums / counts, float(recorded[present].mean()))
             if _covers(recorded, depth._own_totals(aligned)[0], present):
                 return depth
@@ -58,12 +62,26 @@ class Depth:
         if self.method == "given":
             raise ValueError(f"Modality {name!r} was fitted with given size factors, so these cells need them too.")
         observed, expected, n_seen = self._own_totals(aligned)
-        recorded = aligned.recorded_totals
-        if self.method == "recorded" and recorded is not None and _covers(recorded, observed, present):
-            return np.where(present & (recorded > 0), recorded / self.typical, 1)
         if self.method == "geometric":
             observed, expected = (np.expm1(total / np.maximum(n_seen, 1)) for total in (observed, expected))
-        return np.divide(observed, expected, out=np.ones(len(present)), where=(observed > 0) & (expected > 0))
+        sizes = np.divide(observed, expected, out=np.ones(len(present)), where=(observed > 0) & (expected > 0))
+        if (totals := self._fuller_totals(aligned, observed)) is None:
+            return sizes
+        # Totals over other genes than the fit's are only relative, so the matched genes set their scale.
+        typical = self.typical if self.method == "recorded" else totals[present].mean() / sizes[present].mean()
+        return np.where(present & (totals > 0), totals / typical, 1)
+
+    def _fuller_totals(self, aligned: Aligned, matched: np.ndarray) -> np.ndarray | None:
+        """Find totals over more genes than those that match the fit's, where the fit or these cells lack some."""
+        lacks_some = aligned.columns is not None and bool((aligned.columns < 0).any())
+        if not (self.method == "recorded" or (self.method == "totals" and lacks_some)):
+            return None
+        if aligned.recorded_totals is not None and _covers(aligned.recorded_totals, matched, aligned.rows >= 0):
+            return aligned.recorded_totals
+        assert self.profile is not None
+        if self.method == "recorded" and aligned.matrix.shape[1] > 2 * len(self.profile):
+            return Depth("totals", np.zeros(aligned.matrix.shape[1]))._own_totals(replace(aligned, columns=None))[0]
+        return None
 
     def _own_totals(self, aligned: Aligned) -> np.ndarray:
         """Sum each cell's values, the fitted data's mean values of the same features, and count those features."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from .formula import Encoder, columns_of, dependent_columns
+from .hierarchy import Hierarchy, mean_by
 from .labels import listing, unknown
 
 LATENT = -1
@@ -47,14 +49,22 @@ class Design:
         return mask
 
     def encode(self, obs: pd.DataFrame | None, modalities: Sequence[str], observed: np.ndarray) -> np.ndarray:
-        """Make the (cells, columns) matrix. A modality's covariates are needed only where it is observed."""
-        matrix = np.zeros((len(observed), self.n_columns))
+        """Make the (cells, columns) matrix. A cell that lacks a modality may lack its covariates, and gets NaN."""
+        matrix = np.full((len(observed), self.n_columns), np.nan)
         matrix[:, 0] = 1
-        for term in self.terms:
-            table, cells = _table(term.encoder.formula, term.target, obs, modalities, observed)
+
+        def place(term: Term, table: pd.DataFrame, cells: np.ndarray) -> None:
             if len(cells):
-                values = term.encoder.encode(table).to_numpy()
+                values = term.encoder.encode(table.iloc[cells]).to_numpy()
                 matrix[np.ix_(cells, term.columns)] = (values - self.center[term.columns]) / self.scale[term.columns]
+
+        for term in self.terms:
+            table, needed = _table(term.encoder.formula, term.target, obs, modalities, observed)
+            # The other cells' values serve only to impute, so they may be absent or have new levels.
+            with suppress(KeyError, ValueError):
+                complete = table[columns_of(term.encoder.formula)].notna().all(axis=1).to_numpy()
+                place(term, table, np.flatnonzero(complete & ~needed & np.isnan(matrix[:, term.columns]).any(axis=1)))
+            place(term, table, np.flatnonzero(needed))
         return matrix
 
     @classmethod
@@ -70,6 +80,7 @@ class Design:
         terms, names, columns = [], ["Intercept"], [np.ones(len(observed))]
         for formula, target in _formulas(covariates, latent_covariates, modalities):
             table, cells = _table(formula, target, obs, modalities, observed)
+            table = table[cells]
             encoder = Encoder.learn(formula, table)
             places = []
             for name, values in encoder.encode(table).items():
@@ -81,9 +92,9 @@ class Design:
         center, scale = np.nanmean(matrix, axis=0), np.nanstd(matrix, axis=0)
         center[0], scale[scale <= 1e-12 * np.abs(center)] = 0, 1
         design = cls(terms, names, center, scale)
-        matrix = np.nan_to_num((matrix - center) / scale)
-        design._check_rank(matrix, modalities, observed)
-        return design, matrix
+        matrix = (matrix - center) / scale
+        design._check_rank(np.nan_to_num(matrix), modalities, observed)
+        return design, design.encode(obs, modalities, observed) if np.isnan(matrix).any() else matrix
 
     def _check_rank(self, matrix: np.ndarray, modalities: Sequence[str], observed: np.ndarray) -> None:
         for index, modality in enumerate(modalities if self.terms else ()):
@@ -135,7 +146,28 @@ def _table(
     if not isinstance(obs, pd.DataFrame) or len(obs) != len(observed):
         raise ValueError(f"{formula!r} needs `obs`: a DataFrame with a row for each of the {len(observed)} cells.")
     if target is None or target == LATENT:
-        return obs, np.arange(len(obs))
+        return obs, np.ones(len(obs), dtype=bool)
     own = {name: obs[key] for name in columns_of(formula) if (key := f"{modalities[target]}:{name}") in obs}
-    cells = np.flatnonzero(observed[:, target])
-    return obs.assign(**own).iloc[cells], cells
+    return obs.assign(**own), observed[:, target]
+
+
+def fill_gaps(matrix: np.ndarray, hierarchy: Hierarchy) -> tuple[np.ndarray, np.ndarray | None]:
+    """Replace NaN by the column's mean in the cell's sample, else its donor, else zero. Also give the variance left.
+
+    A covariate of donors then stays constant within donors.
+    """
+    if not (missing := np.isnan(matrix)).any():
+        return matrix, None
+    matrix, variance = np.nan_to_num(matrix), missing.astype(np.float32)
+    for column in np.flatnonzero(missing.any(axis=0) & ~missing.all(axis=0)):
+        known = ~missing[:, column]
+        for unit in (hierarchy.donor_of_cell, hierarchy.sample_of_cell):
+            means, gaps = (
+                mean_by(unit[known], matrix[known, column], unit.max() + 1),
+                ~known & np.isin(unit, unit[known]),
+            )
+            matrix[gaps, column], variance[gaps, column] = (
+                means[unit[gaps]],
+                np.var(matrix[known, column] - means[unit[known]]),
+            )
+    return matrix, variance

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,13 +24,13 @@ from .parameters import Parameters
 from .posterior import Posterior
 from .problem import Problem
 from .rotation import canonical_basis
-from .schema import Metadata, Schema
+from .schema import DEFAULT_FACTORS, Metadata, Schema
 from .solver import Engine, State, solve
 from .start import gaussian_start
 from .structure import IdentificationWarning, Structure, most_factors
 from .transfer import Transfer
 
-DEFAULT_FACTORS = 10
+logger = logging.getLogger("mufactor")
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,9 @@ def fit(inputs: Mapping[str, Aligned], metadata: Metadata, options: Mapping[str,
     schema, problem = Schema.learn(inputs, metadata, hierarchy, options)
     layout = _lay_out(schema, problem, programs, pairs, options)
     memory.check(problem, layout.structure)
-    return _from_nothing(problem, layout, options)
+    fitted, posterior = _from_nothing(problem, layout, options)
+    _report_eclipsed_programs(fitted)
+    return fitted, posterior
 
 
 def refit(
@@ -157,6 +160,20 @@ def _from_nothing(problem: Problem, layout: Layout, options: Mapping[str, Any]) 
     return _finish(general, layout, general_start(general, layout.structure, means, rng), options)
 
 
+def _report_eclipsed_programs(fitted: Fit) -> None:
+    """Say where a process reaches so far beyond its gene set that a free factor has taken it."""
+    structure, names = fitted.layout.structure, fitted.layout.factor_names
+    shares = fitted.variance_parts[:, : structure.n_factors] / fitted.variance_parts.sum(axis=1, keepdims=True)
+    for program, of_its_features in enumerate(structure.loading_mask[:, : structure.n_programs].T @ shares):
+        if of_its_features[structure.free].max(initial=0) > of_its_features[program]:
+            logger.warning(
+                "%s explains more of the features of program %r than the program does, which measures only the rest. "
+                "Read that factor instead, or fit with fewer free factors.",
+                names[structure.n_programs + of_its_features[structure.free].argmax()],
+                names[program],
+            )
+
+
 def _n_cells(inputs: Mapping[str, Aligned]) -> int:
     return len(next(iter(inputs.values())).rows)
 
@@ -177,7 +194,7 @@ def _lay_out(
             raise ValueError(
                 f"Residual links join Gaussian features without gaps, and those of {modality.name!r} aren't."
             )
-    n_free = _count_free_factors(problem, len(programs), options)
+    n_free = int(_count_free_factors(problem, len(programs), options))
     structure = Structure.build(
         problem, schema.design, found, links, n_free, options["n_donor_factors"], options["noise"]
     )
@@ -193,18 +210,24 @@ def _lay_out(
 
 def _count_free_factors(problem: Problem, n_programs: int, options: Mapping[str, Any]) -> int:
     most, asked = max(most_factors(problem, options["noise"]) - n_programs, 0), options["n_components"]
-    n_free = max(min(DEFAULT_FACTORS, most), not n_programs) if asked is None else asked
+    n_free = max(min(DEFAULT_FACTORS, most), 0 if n_programs else 1) if asked is None else asked
     if n_free + n_programs == 0:
         raise ValueError("A model without programs needs at least one factor.")
-    if n_free > most:
-        hierarchy = problem.hierarchy
-        warnings.warn(
-            f"{problem.n_features} usable features and {problem.n_cells} cells in {hierarchy.n_samples} groups "
-            f"can identify at most {most} free factors, not {n_free}. Use fewer factors, or more features.",
-            IdentificationWarning,
-            stacklevel=2,
+    n_repeats = problem.n_cells - problem.hierarchy.n_samples
+    if n_repeats < min(problem.n_cells / 4, 2 * (DEFAULT_FACTORS if asked is None else asked)):
+        message = (
+            f"Factors are defined by how the cells of one donor or sample differ, and only {n_repeats} of "
+            f"{problem.n_cells} rows repeat one. Fit without donors and samples, and give `donor_key` to the tests."
         )
-    return int(n_free)
+    elif n_free > most:
+        message = (
+            f"{problem.n_features} usable features and {problem.n_cells} cells can identify at most {most} free "
+            f"factors here, not {n_free}. Use fewer factors, or more features."
+        )
+    else:
+        return n_free
+    warnings.warn(message, IdentificationWarning, stacklevel=2)
+    return n_free
 
 
 def _finish(engine: Engine, layout: Layout, start: State, options: Mapping[str, Any]) -> tuple[Fit, Posterior]:

@@ -31,6 +31,8 @@ class Aligned:
     """The columns to fit."""
     recorded_totals: np.ndarray | None = None
     """Each cell's total count before any features were removed."""
+    is_cut: bool = False
+    """Whether the columns are known to be a selection of variable features."""
     screened: bool = False
     """Whether empty cells are already marked in `rows`."""
 

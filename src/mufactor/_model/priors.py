@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .families import NegativeBinomial
+from .families import NegativeBinomial, Slopes
 from .hierarchy import mean_by
 from .parameters import Parameters
+from .problem import Problem
 from .structure import Structure
 from .summaries import Summaries
 
@@ -50,6 +51,9 @@ class Prior:
         linked = (parameters.loadings[:, structure.links] ** 2).sum(axis=1)
         self._fixed_unit = np.where(self.discrete, 1, parameters.dispersion + linked)
         self.psi_df = strength * PSI_DF * self._has_psi
+        self.dispersion_spent = (
+            bool(strength) * (self._has_psi | self.discrete) * _fitted_slopes(problem, structure, summaries.slopes)
+        )
         self.log_alpha = self.modality_mean(np.log(parameters.dispersion))
         hierarchy = problem.hierarchy
         donors, offsets = summaries.donors, summaries.donors.offsets
@@ -122,6 +126,7 @@ class Prior:
             return 0.0
         psi, slopes = parameters.dispersion, parameters.slopes[self.discrete]
         total = -self.psi_df @ (np.log(psi) + PSI_SHARE / psi) - np.vdot(slopes @ self.ridge(parameters), slopes)
+        total += self.dispersion_spent @ np.log(psi)
         total -= self.alpha_precision @ (np.log(psi) - self.log_alpha) ** 2
         for level, name in ((self.donor, "donor"), (self.sample, "sample")):
             if level.offset_df:
@@ -147,6 +152,19 @@ class Prior:
     def _relative_covariance(self, parameters: Parameters, name: str) -> np.ndarray:
         factors = np.s_[: self.structure.n_factors, : self.structure.n_factors]
         return np.linalg.solve(parameters.cell_covariance[factors], getattr(parameters, f"{name}_covariance")[factors])
+
+
+def _fitted_slopes(problem: Problem, structure: Structure, slopes: Slopes) -> np.ndarray:
+    """Count the degrees of freedom that a feature's slopes take from its dispersion. It matters with few cells."""
+    n_values = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
+    varying = np.r_[~problem.of_samples, np.arange(structure.loading_mask.shape[1]) < structure.n_factors]
+    n_slopes = np.minimum(
+        structure.slope_mask[:, varying].sum(axis=1), 0.9 * np.maximum(n_values - problem.hierarchy.n_samples, 0)
+    )
+    # Only part of a count's noise is due to α.
+    return n_slopes * np.where(
+        problem.discrete, np.sqrt(2 * slopes.dispersion_information / np.maximum(n_values, 1)), 1
+    )
 
 
 def _spent(informed: np.ndarray, n_fixed: np.ndarray, n_units: int) -> np.ndarray:

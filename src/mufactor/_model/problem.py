@@ -80,6 +80,8 @@ class Problem:
     design: np.ndarray
     log_size: np.ndarray
     """Offsets of η, (cells, modalities)."""
+    design_variance: np.ndarray | None = None
+    """Of the covariates that were filled in for cells that lack their modality."""
     known: KnownEffects | None = None
 
     @property

@@ -13,7 +13,7 @@ import pandas as pd
 from . import screening
 from .blocks import Blocks, Source
 from .depth import Depth
-from .design import Design
+from .design import Design, fill_gaps
 from .families import FAMILIES, Censored, CensoredGaussian, Family
 from .hierarchy import Hierarchy
 from .inputs import Aligned
@@ -22,6 +22,8 @@ from .problem import Modality, Problem
 from .profile import Ranges, Spread
 
 logger = logging.getLogger("mufactor")
+
+DEFAULT_FACTORS = 10
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,11 @@ class Schema:
         sizes = by_modality(metadata.size_factors, list(inputs), None)
         for request in likelihoods.values():
             screening.check_likelihood(request)
-        drafts = [_Draft(name, aligned, likelihoods[name], sizes[name], hierarchy) for name, aligned in inputs.items()]
+        n_factors = DEFAULT_FACTORS if options["n_components"] is None else options["n_components"]
+        drafts = [
+            _Draft(name, aligned, likelihoods[name], sizes[name], hierarchy, n_factors)
+            for name, aligned in inputs.items()
+        ]
         sketches = np.vstack([draft.spread.sketch[draft.kept] for draft in drafts])
         repeated = screening.duplicates(sketches, len(hierarchy.sample_of_cell))
         for draft, own in zip(
@@ -159,7 +165,8 @@ class Schema:
                 sources.append(source)
                 log_sizes.append(log_size)
         blocks = Blocks(sources, np.arange(len(design)))
-        return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes))
+        design, design_variance = fill_gaps(design, hierarchy)
+        return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes), design_variance)
 
 
 def by_modality(value: Any, names: list[str], default: Any) -> dict[str, Any]:
@@ -174,24 +181,25 @@ def by_modality(value: Any, names: list[str], default: Any) -> dict[str, Any]:
 class _Draft:
     """A modality while it is screened."""
 
-    def __init__(self, name: str, aligned: Aligned, request: Any, size: Any, hierarchy: Hierarchy) -> None:
+    def __init__(
+        self, name: str, aligned: Aligned, request: Any, size: Any, hierarchy: Hierarchy, n_factors: int
+    ) -> None:
         n_features = aligned.matrix.shape[1]
         self.name, self.request = name, request
         self.names = (
             np.array([f"x{i}" for i in range(n_features)], dtype=object) if aligned.names is None else aligned.names
         )
         self.columns = np.arange(n_features) if aligned.mask is None else np.flatnonzero(aligned.mask)
-        self.zeros_are_data = isinstance(request, Censored) or size is False
-        self.aligned, ranges, self.empty_row = screening.drop_empty_cells(
-            name, aligned, self.columns, self.zeros_are_data, None, learn=True
-        )
+        blanks = screening.Blanks(zeros_are_data=isinstance(request, Censored) or size is False)
+        self.aligned, ranges, blanks = screening.drop_empty_cells(name, aligned, self.columns, blanks, learn=True)
+        self.zeros_are_data, self.empty_row = blanks
         if ranges is None:
             raise ValueError(f"Modality {name!r} has no values to fit. Check its mask, or leave it out.")
         self.ranges, self.spread = ranges, Spread(self.aligned.source(self.columns), ranges, hierarchy)
         self.likelihood = screening.choose_family(name, request, ranges, self.spread)
         screening.check_support(name, self.likelihood, ranges)
         screening.warn_of_padding(name, self.names[self.columns], ranges, self.spread, hierarchy)
-        self.kept = screening.informative_features(name, self.likelihood, ranges, self.spread)
+        self.kept = screening.informative_features(name, self.likelihood, ranges, self.spread, n_factors)
         self.discrete = FAMILIES[self.likelihood].discrete
         self.scale = np.ones(len(self.columns)) if self.discrete else np.sqrt(self.spread.within_variance)
 
@@ -212,6 +220,8 @@ class _Draft:
         # A centre that single precision can hold is subtracted without error.
         center = np.zeros(len(used)) if self.discrete else input_mean[used].astype(np.float32).astype(np.float64)
         depth = Depth.learn(self.aligned, size) if self.discrete else Depth("none")
+        if self.discrete:
+            logger.info("%s: size factors: %s.", self.name, depth.method)
         empty_row = None if self.empty_row is None else self.empty_row[self.kept]
         limits = _limits(self.name, self.request, len(self.names), used) if self.likelihood == "censored" else ()
         described = self.name, self.names, input_mean, used, self.likelihood, center, self.scale[self.kept]
@@ -270,15 +280,9 @@ def _screen(schema: ModalitySchema, aligned: Aligned | None, n_cells: int) -> _S
             f"None of the fitted features of {schema.name!r}, such as {listing(schema.names[schema.used], 3)}, "
             "is in these data. Use the same kind of feature names."
         )
-    empty_row = None if schema.empty_row is None else schema.empty_row[present]
-    aligned, ranges, _ = screening.drop_empty_cells(
-        schema.name,
-        replace(aligned, columns=columns),
-        columns[schema.used][present],
-        schema.zeros_are_data,
-        empty_row,
-        learn=False,
-    )
+    blanks = screening.Blanks(schema.zeros_are_data, None if schema.empty_row is None else schema.empty_row[present])
+    aligned, used = replace(aligned, columns=columns), columns[schema.used][present]
+    aligned, ranges, _ = screening.drop_empty_cells(schema.name, aligned, used, blanks, learn=False)
     if ranges is None:
         return _Screened(aligned, None, np.zeros_like(present))
     screening.check_support(schema.name, schema.likelihood, ranges)

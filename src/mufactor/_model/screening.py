@@ -4,53 +4,72 @@ from __future__ import annotations
 
 import logging
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from .depth import FEWEST_COUNTS
 from .families import FAMILIES, Censored
 from .hierarchy import Hierarchy, sum_by
 from .inputs import Aligned
 from .labels import listing, unknown
-from .profile import Ranges, Spread, has_positive, survey
+from .profile import Ranges, Spread, Survey, has_positive, survey
 
 logger = logging.getLogger("mufactor")
 
 FEWEST_DETECTIONS, FEWEST_DETECTIONS_SHARE = 20, 0.05
+VALUES_PER_FACTOR = 5
+
+
+class Blanks(NamedTuple):
+    """What a cell without counts looks like, and whether it means anything."""
+
+    zeros_are_data: bool
+    empty_row: np.ndarray | None = None
+    """Every feature's minimum, where scaling has made that of such cells."""
 
 
 def drop_empty_cells(
-    name: str, aligned: Aligned, columns: np.ndarray, zeros_are_data: bool, empty_row: np.ndarray | None, learn: bool
-) -> tuple[Aligned, Ranges | None, np.ndarray | None]:
-    """Mark the cells that hold nothing as lacking the modality, and find the ranges of the others.
+    name: str, aligned: Aligned, columns: np.ndarray, blanks: Blanks, learn: bool
+) -> tuple[Aligned, Ranges | None, Blanks]:
+    """Mark the cells that are all NaN or have no counts as lacking the modality, and find the others' ranges.
 
-    Such a cell is all NaN, or has no counts. After scaling, that means every feature's minimum: `empty_row`,
-    which `learn` looks for.
+    With `learn`, `blanks` is completed from these data.
     """
     if not (aligned.rows >= 0).any() or len(columns) == 0:
-        return aligned.without_cells(np.arange(len(aligned.rows))), None, None
-    found = survey(aligned.source(columns), empty_row)
-    ranges, blank = found.ranges, np.arange(0)
-    if (infinite := np.isneginf(ranges.minimum) | np.isposinf(ranges.maximum)).any():
+        return aligned.without_cells(np.arange(len(aligned.rows))), None, blanks
+    found = survey(aligned.source(columns), blanks.empty_row)
+    if (infinite := np.isneginf(found.ranges.minimum) | np.isposinf(found.ranges.maximum)).any():
         features = columns[infinite] if aligned.names is None else aligned.names[columns[infinite]]
         raise ValueError(
             f"Modality {name!r} has infinite values, in {listing(features)}. Set them to NaN, or use log1p."
         )
-    if not (zeros_are_data or aligned.screened) and aligned.matrix.shape[1] > 1:
-        if learn and np.median(ranges.at_minimum) > 1:
-            empty_row = ranges.minimum
-        lowest = [cells for cells, values in found.all_lowest if (values == empty_row).all()]
-        blank = np.unique(np.concatenate([*found.all_zero, *lowest]))
-        empty_row = empty_row if sum(map(len, lowest)) else None
-        if len(blank) and len(others := np.setdiff1d(np.arange(aligned.matrix.shape[1]), columns)):
-            blank = blank[~has_positive(aligned.source(others), blank)]
-        if len(blank):
-            logger.info("%s: %d cells have no counts, and are taken to lack this modality.", name, len(blank))
+    blanks = _learn_blanks(found) if learn and not blanks.zeros_are_data else blanks
+    blank = np.arange(0) if blanks.zeros_are_data or aligned.screened else _blank_cells(found, blanks.empty_row)
+    if len(blank) and len(others := np.setdiff1d(np.arange(aligned.matrix.shape[1]), columns)):
+        blank = blank[~has_positive(aligned.source(others), blank)]
+    if len(blank):
+        logger.info("%s: %d cells have no counts, and are taken to lack this modality.", name, len(blank))
     if len(empty := np.concatenate([blank, *found.all_nan])) == 0:
-        return aligned, ranges, None
+        return aligned, found.ranges, blanks
     aligned = aligned.without_cells(empty)
-    return aligned, survey(aligned.source(columns)).ranges if (aligned.rows >= 0).any() else None, empty_row
+    return aligned, survey(aligned.source(columns)).ranges if (aligned.rows >= 0).any() else None, blanks
+
+
+def _blank_cells(found: Survey, empty_row: np.ndarray | None) -> np.ndarray:
+    lowest = [cells for cells, values in found.all_lowest if (values == empty_row).all()]
+    return np.unique(np.concatenate([np.arange(0), *found.all_zero, *lowest]))
+
+
+def _learn_blanks(found: Survey) -> Blanks:
+    """Where cells have only a few non-zero values, as with mutations, a row of zeros is an ordinary observation."""
+    ranges = found.ranges
+    is_scaled = np.median(ranges.at_minimum) > 1 and len(_blank_cells(found._replace(all_zero=[]), ranges.minimum))
+    empty_row = ranges.minimum if is_scaled else None
+    n_others = max(ranges.count.max() - len(_blank_cells(found, empty_row)), 1)
+    detected = (ranges.count - ranges.at_minimum).sum() / n_others
+    return Blanks(bool(len(ranges.count) == 1 or detected < min(FEWEST_COUNTS, 0.8 * len(ranges.count))), empty_row)
 
 
 def choose_family(name: str, request: Any, ranges: Ranges, spread: Spread) -> str:
@@ -98,14 +117,16 @@ def _too_skewed(ranges: Ranges, spread: Spread) -> bool:
     return bool(np.mean((skewness > 2.5) & (sd > 0.8 * mean)) > 0.05)
 
 
-def informative_features(name: str, family: str, ranges: Ranges, spread: Spread) -> np.ndarray:
-    """Say which features can be fitted. One that few cells express would get a factor of its own."""
+def informative_features(name: str, family: str, ranges: Ranges, spread: Spread, n_factors: int) -> np.ndarray:
+    """Say which features can be fitted. One that few cells express or measure would get a factor of its own."""
+    fewest_values = min(VALUES_PER_FACTOR * (n_factors + 1), ranges.count.max() / 2)
     detected = ranges.count - ranges.at_minimum
     if family == "bernoulli":
         detected = np.minimum(detected, ranges.at_minimum)
     fewest = np.minimum(FEWEST_DETECTIONS, np.ceil(FEWEST_DETECTIONS_SHARE * ranges.count))
     reasons = {
         "constant or never measured": ~(ranges.maximum > ranges.minimum),
+        f"measured in fewer than {np.ceil(fewest_values):.0f} cells": ranges.count < fewest_values,
         f"detected in fewer than {fewest.max():.0f} cells": detected < fewest,
         "constant within each donor or sample": spread.within_variance <= 1e-10 * spread.variance,
     }

@@ -7,7 +7,7 @@ loadings in the others, and is then extrapolated with false confidence. Imputati
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,20 +21,23 @@ N_CELLS = 1000
 
 @dataclass(frozen=True)
 class Transfer:
-    """Corrections for cells that lack a modality. Both are zero where the model's own prediction holds."""
+    """Corrections for imputation. The first two are for cells that lack a modality, and vanish if the model holds."""
 
     shift: np.ndarray
     """For each modality, what to add to the scores as a function of `(1, scores)`: (modalities, 1 + L, L)."""
     extra_variance: np.ndarray
     """What to add to the variance of each feature's η."""
+    fitting_variance: np.ndarray
+    """What to add for any unobserved value of a continuous feature, since its slopes were fitted to the others."""
 
     @classmethod
     def measure(cls, posterior: Posterior, n_varying: int, weight: np.ndarray) -> Transfer:
         """Compare scores with and without each modality. `weight` is each feature's mean weight."""
         problem, parameters = posterior.problem, posterior.parameters
         shift, extra = np.zeros((len(problem.modalities), 1 + n_varying, n_varying)), np.zeros(problem.n_features)
+        fitting = _fitting_variance(posterior)
         if len(cells := _spread_cells(problem.observed)) == 0:
-            return cls(shift, extra)
+            return cls(shift, extra, fitting)
         loadings = parameters.loadings[:, :n_varying]
         rows = [packed.RowProducts(loadings[m.features], 1 if m.is_exact else len(cells)) for m in problem.modalities]
         prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
@@ -48,7 +51,35 @@ class Transfer:
                 shift[index], covariance = _regress(without, gains[own, index], metric)
                 found, implied = rows[index].forms(np.stack([covariance, expected[index] / n_cells]))
                 extra[features] = np.maximum(found * (1 - np.sqrt(2 / n_cells)) - implied, 0)
-        return cls(shift, extra)
+        return cls(shift, extra, fitting)
+
+
+class Corrected:
+    """Turns a prediction for one modality into corrected means, their predictive variances, and the observed values."""
+
+    def __init__(
+        self, transfer: Transfer, index: int, lacking: np.ndarray, posterior: Posterior, places: np.ndarray
+    ) -> None:
+        """`lacking` marks the cells without the modality, and `places` are the problem's features among the fit's."""
+        shift, self.lacking, self.parameters = transfer.shift[index], lacking, posterior.parameters
+        self.shifts = (shift[0] + posterior.scores[:, : len(shift[0])] @ shift[1:]) * lacking[:, None]
+        self.extra, self.fitting = transfer.extra_variance[places], transfer.fitting_variance[places]
+        self.design_variance = posterior.problem.design_variance
+
+    def __call__(self, prediction: Prediction) -> tuple[np.ndarray, ...]:
+        cells, features = prediction.cells, prediction.modality.features
+        mean = prediction.mean + self.shifts[cells] @ self.parameters.loadings[features, : self.shifts.shape[1]].T
+        variance = prediction.variance + self.lacking[cells, None] * self.extra[features] + self.fitting[features]
+        if self.design_variance is not None:
+            variance += self.design_variance[cells] @ self.parameters.coefficients[features].T ** 2
+        return *replace(prediction, mean=mean, variance=variance).expected(), prediction.raw_values
+
+
+def _fitting_variance(posterior: Posterior) -> np.ndarray:
+    """Allow for d slopes from n values: their prediction errs by about `ψ d / (n - d)`."""
+    problem, n_slopes = posterior.problem, posterior.parameters.slopes.shape[1]
+    counts = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
+    return ~problem.discrete * posterior.parameters.dispersion * n_slopes / np.maximum(counts - n_slopes, 1)
 
 
 def _spread_cells(observed: np.ndarray) -> np.ndarray:

@@ -94,8 +94,9 @@ class Updater:
             variances["donor_variance"] = _offset_variance(parameters, "donor", prior, *sums)
 
         gradient, information = prior.dispersion_slopes(parameters)
-        centre_step = prior.centre_step(summaries.slopes[0], summaries.slopes[1], gradient, prior.alpha_precision)
-        gradient = gradient + summaries.slopes[0] + prior.alpha_precision * centre_step
+        of_data = summaries.slopes[0] + prior.dispersion_spent / 2
+        centre_step = prior.centre_step(of_data, summaries.slopes[1], gradient, prior.alpha_precision)
+        gradient = gradient + of_data + prior.alpha_precision * centre_step
         information = information + summaries.slopes[1]
         if self.problem.is_exact:
             noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)

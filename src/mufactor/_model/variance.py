@@ -29,12 +29,18 @@ def components(
     `weight` is each feature's mean weight. Its inverse is the noise of a discrete feature on the link's scale.
     """
     factors = np.s_[: structure.n_factors]
-    loadings, design = parameters.loadings[:, factors], np.atleast_2d(np.cov(problem.design, rowvar=False, bias=True))
-    latent = parameters.loadings @ parameters.latent_coefficients
+    loadings, latent = parameters.loadings[:, factors], parameters.loadings @ parameters.latent_coefficients
     own = np.hstack([loadings, parameters.loadings[:, structure.donor_factors]]) ** 2
+    designs = [np.atleast_2d(np.cov(problem.design[cells], rowvar=False, bias=True)) for cells in problem.observed.T]
 
-    def form(left: np.ndarray, middle: np.ndarray, right: np.ndarray | None = None) -> np.ndarray:
-        return (left @ middle * (left if right is None else right)).sum(axis=1)
+    def form(left: np.ndarray, middle: np.ndarray) -> np.ndarray:
+        return (left @ middle * left).sum(axis=1)
+
+    def of_design(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        products = [
+            left[modality.features] @ design for modality, design in zip(problem.modalities, designs, strict=True)
+        ]
+        return (np.vstack(products) * right).sum(axis=1)
 
     is_gaussian = np.array([m.family.name in ("gaussian", "censored") for m in problem.modalities])[
         problem.modality_of_feature
@@ -42,9 +48,9 @@ def components(
     noise = np.where(is_gaussian, parameters.dispersion, 1 / np.maximum(weight, 1e-12))
     correlation = parameters.cell_covariance[factors, factors] - np.eye(structure.n_factors)
     return own, {
-        "shared": form(loadings, correlation) + 2 * form(parameters.coefficients, design, latent),
-        "covariates": form(parameters.coefficients, design),
-        "latent_covariates": form(latent, design),
+        "shared": form(loadings, correlation) + 2 * of_design(parameters.coefficients, latent),
+        "covariates": of_design(parameters.coefficients, parameters.coefficients),
+        "latent_covariates": of_design(latent, latent),
         "samples": form(loadings, parameters.sample_covariance[factors, factors]) + parameters.sample_variance,
         "donors": form(loadings, parameters.donor_covariance[factors, factors]) + parameters.donor_variance,
         "residual": noise + (parameters.loadings[:, structure.links] ** 2).sum(axis=1),

@@ -117,4 +117,4 @@ def _design(stored: Stored, observed: np.ndarray) -> np.ndarray:
     schema, arguments = stored.model.fit_.layout.schema, {**stored.arguments, "size_factor_key": None}
     present = {name: own for name, own in stored.arguments["modalities"].items() if own in stored.container.modalities}
     obs = reading.read_metadata(stored.container, present, arguments, stored.model.get_params()).obs
-    return schema.design.encode(obs, schema.names, observed & [name in present for name in schema.names])
+    return np.nan_to_num(schema.design.encode(obs, schema.names, observed & [name in present for name in schema.names]))

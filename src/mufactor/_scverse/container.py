@@ -92,7 +92,7 @@ class Container:
                 places = [f"modality {name!r}" if name else "`.obs`" for name in (first, owner)]
                 raise ValueError(
                     f"{places[0]} and {places[1]} disagree on {key!r} for some cells. "
-                    f"Correct one, or name the one to use, as in '{owner}:{key}'."
+                    f"Correct one, or name the one to use, as in '{owner}:{key}' (in backticks in a formula)."
                 )
             column = _fill(column, other)
         return column.set_axis(self.cells).rename(key)

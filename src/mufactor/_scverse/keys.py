@@ -14,6 +14,8 @@ class Keys:
         self.uns = key
         self.selection = f"{key}_selection"
         """In `uns`. It compares several fits, so it outlives each of them."""
+        self.stamp = f"{key}_id"
+        """In each modality's `uns`: which fit wrote its `var`. A modality and its MuData may both have been fitted."""
         # obsm
         self.scores = f"X_{key}"
         self.scaled = f"X_{key}_scaled"

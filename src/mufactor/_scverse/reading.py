@@ -13,7 +13,7 @@ from anndata import AnnData
 from .._model.families import Censored
 from .._model.formula import columns_of
 from .._model.gene_sets import as_pairs, as_sets
-from .._model.inputs import Aligned
+from .._model.inputs import Aligned, align
 from .._model.labels import unknown
 from .._model.schema import Metadata, by_modality
 from .container import Container
@@ -57,10 +57,12 @@ def read_modality(container: Container, name: str, layer: str | None, **details:
     if matrix is None or modality.n_vars == 0:
         raise ValueError(f"Modality {name!r} has no matrix. Name a layer, or leave the modality out.")
     totals = modality.obs.get("total_counts")
+    is_cut = "highly_variable" in modality.var and modality.var["highly_variable"].isin([True]).all()
     if totals is not None and pd.api.types.is_numeric_dtype(totals):
+        details["is_cut"] = is_cut
         details["recorded_totals"] = totals.to_numpy(dtype=float, na_value=np.nan)[rows]
     matrix = matrix.to_numpy() if isinstance(matrix, pd.DataFrame) else matrix
-    return Aligned(matrix, **{"rows": rows, "names": feature_names(modality), **details})
+    return align({name: Aligned(matrix, rows, feature_names(modality), **details)})[name]
 
 
 def feature_names(modality: AnnData, gene_symbols: str | None = None) -> np.ndarray:
@@ -116,8 +118,9 @@ def read_metadata(
     for formula in (options["latent_covariates"], None if isinstance(covariates, Mapping) else covariates):
         columns |= {key: container.column(key).array for key in (columns_of(formula) if formula is not None else ())}
     for name, formula in covariates.items() if isinstance(covariates, Mapping) else ():
-        for key in columns_of(formula) if formula is not None and name in modalities else ():
-            columns[f"{name}:{key}"] = container.column(key, prefer=modalities[name]).array
+        for key in columns_of(formula) if formula is not None else ():
+            if name in modalities or key in container.data.obs:
+                columns[f"{name}:{key}"] = container.column(key, prefer=modalities.get(name)).array
     keys = params["size_factor_key"]
     sizes = {}
     for name, own in modalities.items():

@@ -32,13 +32,9 @@ class Stored:
     def __init__(self, data: Data, key: str) -> None:
         self.container, self.keys = Container(data), Keys(key)
         self.record = data.uns.get(key)
-        if not (isinstance(self.record, Mapping) and "model" in self.record and "format_version" in self.record):
+        if not (isinstance(self.record, Mapping) and {"model", "id", "format_version"} <= self.record.keys()):
             if self.keys.scores in data.obsm:
-                raise ValueError(
-                    f"There are scores in obsm[{self.keys.scores!r}] but no model for them, as after concatenating "
-                    "fitted objects. Scores of separate fits aren't comparable: put all cells on one fit with "
-                    "`mf.tl.project`, or fit again."
-                )
+                raise ValueError(self._without_model())
             fits = [name for name, value in data.uns.items() if isinstance(value, Mapping) and "factor_names" in value]
             raise KeyError(f"{unknown('fit', key, fits)} Run `mf.tl.factor` first.")
         if self.record["format_version"] > FORMAT_VERSION:
@@ -71,6 +67,8 @@ class Stored:
         values = np.asarray(data.obsm[name])
         if (rows < 0).any() or not np.isfinite(values).all():
             raise ValueError("Some cells were added after the fit and have no scores. Score them with `mf.tl.project`.")
+        if len(rows) > self.record["n_cells"]:
+            raise ValueError(self._without_model())
         return values if self.cells.equals(data.obs_names) else values[rows]
 
     @property
@@ -100,8 +98,10 @@ class Stored:
         """For each of the model's modalities that the object has: its features' places among the model's, or -1."""
         found = {}
         for name, own in self.arguments["modalities"].items():
-            if own in self.container.modalities and self.keys.index in (var := self.container.modalities[own].var):
-                found[name] = var[self.keys.index].to_numpy(dtype=float, na_value=-1).astype(np.intp)
+            modality = self.container.modalities.get(own)
+            is_ours = modality is not None and modality.uns.get(self.keys.stamp) == self.record["id"]
+            if modality is not None and is_ours and self.keys.index in modality.var:
+                found[name] = modality.var[self.keys.index].to_numpy(dtype=float, na_value=-1).astype(np.intp)
         return found
 
     def feature_labels(self, gene_symbols: str | None = None) -> np.ndarray:
@@ -160,7 +160,7 @@ class Stored:
             if not observed[:, index].any():
                 continue
             if schema.name not in positions:
-                raise ValueError(self._stale(f"modality {schema.name!r} or its var[{self.keys.index!r}] is gone"))
+                raise ValueError(self._stale(f"modality {schema.name!r} was removed, rebuilt or fitted on its own"))
             places, columns = (
                 positions[schema.name] - model.modalities_[schema.name].start,
                 np.full(len(schema.names), -1),
@@ -208,9 +208,19 @@ class Stored:
         # Other families' scores are iterated, so they repeat only to within the fit's tolerance.
         if errors.max() > 0.01 if posterior.problem.is_exact else errors.mean() > 0.05:
             raise ValueError(
-                self._stale("the data no longer give the stored scores, as after normalising or scaling again")
+                self._stale(
+                    "the data no longer give the stored scores, as after normalising, scaling, "
+                    "changing labels, or removing cells from one modality"
+                )
             )
         return posterior
+
+    def _without_model(self) -> str:
+        return (
+            f"There are scores in obsm[{self.keys.scores!r}] without their model, as after concatenating fitted "
+            "objects. Scores of separate fits aren't comparable: put all cells on one fit with `mf.tl.project`, "
+            "or fit again."
+        )
 
     def _stale(self, cause: str) -> str:
         return (

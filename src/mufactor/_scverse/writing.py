@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,13 @@ def write_fit(
     obsm = _cell_results(keys, model, posterior) | {keys.projections: projections.values.reshape(len(cells), -1)}
     features = _feature_results(keys, model)
     record = _record(model, arguments) | {"projected": projected, "projection_information": projections.information}
-    clear(writable(data), keys)
+    targets = {arguments["modalities"][name]: places for name, places in positions.items()}
+    record |= {"id": zlib.crc32(obsm[keys.scores].data), "n_cells": len(cells)}
+    clear(writable(data), keys, targets)
     write_cells(data, cells, obsm=obsm)
-    write_features(data, features, {arguments["modalities"][name]: places for name, places in positions.items()})
+    write_features(data, features, targets)
+    for name in targets:
+        Container(data).modalities[name].uns[keys.stamp] = record["id"]
     data.uns[keys.uns] = record
 
 
@@ -69,14 +74,18 @@ def writable(data: Data) -> Data:
     return data
 
 
-def clear(data: Data, keys: Keys) -> None:
-    """Remove an earlier fit and its derived results, with any copies that mudata has pulled."""
-    modalities = Container(data).modalities
-    if keys.uns not in data.uns and keys.scores not in data.obsm:
-        return
+def clear(data: Data, keys: Keys, targets: Collection[str]) -> None:
+    """Remove an earlier fit with its derived results and pulled copies, and any fit's features from `targets`."""
+    modalities, earlier = Container(data).modalities, data.uns.get(keys.uns)
+    old = earlier.get("id") if isinstance(earlier, Mapping) else None
+    stamped = {name: own for name, own in modalities.items() if keys.stamp in own.uns}
+    written = [own for name, own in stamped.items() if name in targets or own.uns[keys.stamp] == old]
+    for modality in written:
+        del modality.uns[keys.stamp]
+    was_fitted = old is not None or keys.scores in data.obsm
     for slot, names in keys.by_slot().items():
         pulled = [f"{modality}:{name}" for modality in modalities for name in names]
-        for owner in (data, *(modalities.values() if slot.startswith("var") else ())):
+        for owner in (*[data] * was_fitted, *(written if slot.startswith("var") else ())):
             for name in (*names, *pulled):
                 if name in getattr(owner, slot):
                     del getattr(owner, slot)[name]
@@ -167,7 +176,7 @@ def _record(model: FactorModel, arguments: Mapping[str, Any]) -> dict[str, Any]:
     state, layout = to_state(model), model.fit_.layout
     options = json.loads(state["options"])
     params = options | dict(arguments) | {"n_factors": layout.structure.n_free, "likelihood": model.likelihoods_}
-    del params["n_components"], params["progress"]
+    del params["n_components"], params["progress"], params["target_sums"]
     params["modalities"] = layout.schema.names
     return {
         "format_version": FORMAT_VERSION,

@@ -17,6 +17,7 @@ from .._model.structure import IdentificationWarning
 from .._scverse import reading, writing
 from .._scverse.container import Container, Data
 from .._scverse.keys import Keys
+from .._scverse.preprocessing import target_sums
 
 
 def factor(
@@ -125,6 +126,7 @@ def factor(
     model, inputs, metadata, arguments = prepare(data, **options)
     with refusing_excess_factors():
         posterior = model._fit(inputs, metadata)
+    arguments["target_sums"] = target_sums(inputs)
     positions = {name: np.r_[own] for name, own in model.modalities_.items()}
     target = data.copy() if copy else data
     writing.write_fit(target, Container(data).cells, keys, model, posterior, arguments, positions)

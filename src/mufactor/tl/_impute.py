@@ -1,14 +1,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._model.prediction import Prediction
+from .._model.transfer import Corrected
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._stats.entries import gather
@@ -60,22 +58,12 @@ def impute(
     name, columns, labels = stored.used_features(modality, features, gene_symbols)
     posterior, fit = stored.posterior(), stored.model.fit_
     index = fit.layout.schema.names.index(name)
-    shift, lacking = fit.transfer.shift[index], ~stored.observed[:, index]
-    shifts = (shift[0] + posterior.scores[:, : len(shift[0])] @ shift[1:]) * lacking[:, None]
-    extra_variance = fit.transfer.extra_variance[fit.layout.schema.positions(posterior.problem)]
-    predict = partial(_predict, lacking, shifts, posterior.parameters.loadings[:, : len(shift[0])], extra_variance)
-    mean, variance, values = gather(posterior, name, columns, predict)
+    corrected = Corrected(
+        fit.transfer, index, ~stored.observed[:, index], posterior, fit.layout.schema.positions(posterior.problem)
+    )
+    mean, variance, values = gather(posterior, name, columns, corrected)
     imputed = np.isnan(values)
     if keep_observed:
         mean, variance = np.where(imputed, mean, values), np.where(imputed, variance, 0)
     layers = {"variance": variance, "imputed": imputed}
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)
-
-
-def _predict(
-    lacking: np.ndarray, shifts: np.ndarray, loadings: np.ndarray, extra_variance: np.ndarray, prediction: Prediction
-) -> tuple[np.ndarray, ...]:
-    cells, features = prediction.cells, prediction.modality.features
-    mean = prediction.mean + shifts[cells] @ loadings[features].T
-    variance = prediction.variance + lacking[cells, None] * extra_variance[features]
-    return *replace(prediction, mean=mean, variance=variance).expected(), prediction.raw_values

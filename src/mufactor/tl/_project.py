@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from .._model.labels import listing, match, unknown
-from .._model.posterior import Posterior
-from .._model.schema import ModalitySchema, Schema, by_modality
+from .._model.schema import ModalitySchema, by_modality
 from .._scverse import reading, writing
 from .._scverse.classes import Classes, read_batch
 from .._scverse.container import Container, Data
 from .._scverse.keys import Keys
+from .._scverse.preprocessing import check_query
 from .._scverse.stored import Stored
 from ._latent_classes import carry_classes
 
@@ -92,6 +92,12 @@ def project(
     arguments: dict[str, Any] = stored.arguments | {
         name: value for name, value in overrides.items() if value is not None
     }
+    for name, is_modelled in (
+        ("donor_key", model.fit_.effects.has_donors),
+        ("sample_key", model.fit_.effects.has_samples),
+    ):
+        if not is_modelled and overrides[name] is None and arguments[name] not in container.column_names():
+            arguments[name] = None
     layers = stored.arguments["layer"] if layer is None else by_modality(layer or None, schema.names, None)
     arguments |= {"modalities": names, "layer": {name: layers.get(name) for name in names}}
     inputs, positions = {}, {}
@@ -108,7 +114,7 @@ def project(
     batches = _read_batches(container, classes, arguments["sample_key"])
     posterior = model._infer(inputs, metadata, reuse=same_donors)
     if check_values:
-        _check_preprocessing(schema, posterior)
+        check_query(schema, stored.arguments["target_sums"], inputs, posterior)
     effects = model.fit_.effects.of_projection(posterior, schema.positions(posterior.problem))
     model._adopt(replace(model.fit_, effects=effects))
     writing.write_fit(query, container.cells, keys, model, posterior, arguments, positions, projected=True)
@@ -160,13 +166,3 @@ def _pair_modalities(
         raise ValueError("The features could belong to more than one modality. Say which with `modality=`.")
     schema, name = pairs[int(np.argmax(shares))]
     return {schema.name: name}
-
-
-def _check_preprocessing(schema: Schema, posterior: Posterior) -> None:
-    kinds = {modality.name: modality.kind for modality in schema.modalities}
-    for modality, observed in zip(posterior.problem.modalities, posterior.problem.observed.T, strict=True):
-        if observed.sum() >= 10 and modality.kind != kinds[modality.name]:
-            raise ValueError(
-                f"Modality {modality.name!r} was fitted to {kinds[modality.name]}, but the query has {modality.kind}. "
-                "Preprocess the query as the reference was, or pass `check_values=False` if it is."
-            )
