@@ -308,7 +308,7 @@ class TestHandled:
             "nan": np.nan,
             "rare": rare,
             "rare2": rare + np.roll(rare, 1),
-            "copy": 3 - 2 * rna["rna1"],
+            "copy": (3 - 2 * rna["rna1"]).round(2),
         }
         rna = rna.assign(**extra, of_donor=pd.factorize(donors)[0] + 0.5)
         with caplog.at_level(logging.INFO, "mufactor"):
@@ -445,6 +445,7 @@ def separate(mdata):
         (None, {"likelihood": {"atac": "gaussian"}}, "Unknown modality 'atac'"),
         (None, {"likelihood": "poisson"}, "Negative values in modality 'adt'"),
         (None, {"likelihood": {"rna": "bernoulli"}}, "other than 0 and 1"),
+        (None, {"likelihood": "student_t"}, "tied at their minimum"),
         (None, {"n_factors": 65}, r"at most \d+ free factors"),
         (None, {"key_added": "a/b"}, "without '/'"),
         (set_entry(np.inf), {}, "infinite values, in 'rna8'"),

@@ -85,6 +85,20 @@ def test_normalised_counts_without_a_log_are_ambiguous(shared, read):
     adata.X = adata.X.expm1()
     with pytest.raises(ValueError, match="too skewed"):
         mf.tl.factor(adata)
+    with pytest.raises(ValueError, match="too skewed"):
+        mf.tl.factor(adata, mask_var=None)
+    with pytest.raises(ValueError, match="too skewed"):
+        mf.FactorModel().fit(0.97 * adata.layers["counts"])
+
+
+def test_imputed_counts_have_the_right_mean(shared):
+    mdata = helpers.read_neurips(shared)
+    truth = mdata["rna"][::3].to_df("counts")
+    mdata.mod["rna"] = mdata["rna"][~mdata["rna"].obs_names.isin(truth.index)].copy()
+    mf.tl.factor(mdata, donor_key="donor", layer="counts")
+    imputed = mf.tl.impute(mdata, "rna")[truth.index].to_df()
+    ratios = (imputed.sum() + 5) / (truth[imputed.columns].sum() + 5)
+    assert ratios.between(1 / 2, 2).mean() > 0.95 and ratios.max() < 8
 
 
 def test_held_out_protein_is_imputed_better_than_by_its_mean(shared):

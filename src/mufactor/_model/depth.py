@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,9 @@ from . import matrices
 from .blocks import Block, Blocks, Source
 from .inputs import Aligned
 
+logger = logging.getLogger("mufactor")
+
+LARGEST_ABSENT_SHARE = 0.1
 SMALL_PANEL, DENSE_PANEL, FEWEST_FEATURES = 500, 0.5, 5
 FEWEST_COUNTS = 5
 """With fewer in a typical cell, its total says more about chance and biology than about depth."""
@@ -29,7 +33,7 @@ class Depth:
     profile: np.ndarray | None = None
     """Each feature's mean count, or its mean `log1p` for the geometric method."""
     typical: float = 1.0
-    """The mean of the given or recorded values."""
+    """The mean of the given values, or of the totals."""
 
     @classmethod
     def learn(cls, aligned: Aligned, given: Any) -> Depth:
@@ -50,7 +54,9 @@ class Depth:
             depth = cls("recorded", sums / counts, float(recorded[present].mean()))
             if _covers(recorded, depth._own_totals(aligned)[0], present):
                 return depth
-        return cls("geometric", logs / counts) if is_panel else cls("totals", sums / counts)
+        return (
+            cls("geometric", logs / counts) if is_panel else cls("totals", sums / counts, float((sums / counts).sum()))
+        )
 
     def size_factors(self, name: str, aligned: Aligned, given: Any) -> np.ndarray:
         """Find each cell's size factor. Cells that lack the modality get 1."""
@@ -66,10 +72,22 @@ class Depth:
             observed, expected = (np.expm1(total / np.maximum(n_seen, 1)) for total in (observed, expected))
         sizes = np.divide(observed, expected, out=np.ones(len(present)), where=(observed > 0) & (expected > 0))
         if (totals := self._fuller_totals(aligned, observed)) is None:
+            if (absent := self._absent_share(aligned)) > LARGEST_ABSENT_SHARE:
+                logger.warning(
+                    "%s: these cells lack features that held %.0f%% of the fitted counts, so their size factors "
+                    "and scores, are less certain than reported. Supply obs['total_counts'] from all features.",
+                    name,
+                    100 * absent,
+                )
             return sizes
-        # Totals over other genes than the fit's are only relative, so the matched genes set their scale.
-        typical = self.typical if self.method == "recorded" else totals[present].mean() / sizes[present].mean()
+        # Totals on another scale than the matched genes suggest are over other genes than the fit's, and only relative.
+        suggested = totals[present].mean() / sizes[present].mean()
+        typical = self.typical if self.method == "recorded" or 2 / 3 < suggested / self.typical < 3 / 2 else suggested
         return np.where(present & (totals > 0), totals / typical, 1)
+
+    def _absent_share(self, aligned: Aligned) -> float:
+        assert self.profile is not None
+        return 0.0 if aligned.columns is None else float(self.profile[aligned.columns < 0].sum() / self.profile.sum())
 
     def _fuller_totals(self, aligned: Aligned, matched: np.ndarray) -> np.ndarray | None:
         """Find totals over more genes than those that match the fit's, where the fit or these cells lack some."""

@@ -98,9 +98,10 @@ class Design:
 
     def _check_rank(self, matrix: np.ndarray, modalities: Sequence[str], observed: np.ndarray) -> None:
         for index, modality in enumerate(modalities if self.terms else ()):
-            used = np.flatnonzero(self.acts_on(index) | self.acts_on(LATENT))
-            own = np.flatnonzero(self.acts_on(index))
-            for columns, rows in ((own, observed[:, index]), (used, observed.any(axis=1))):
+            checks = [(np.flatnonzero(self.acts_on(index)), observed[:, index])]
+            if self.acts_on(LATENT).any():
+                checks.append((np.flatnonzero(self.acts_on(index) | self.acts_on(LATENT)), observed.any(axis=1)))
+            for columns, rows in checks:
                 if dependent := dependent_columns(matrix[:, columns][rows]):
                     raise ValueError(
                         f"The covariates of {modality!r} are rank deficient: "

@@ -65,7 +65,7 @@ class Effects:
         by_feature = {name: getattr(new, name)[:, order] for name in ("donor_offsets", "offsets", "eta_variance")}
         new = replace(new, **by_feature)
         seen = np.zeros(len(new.donor_labels), dtype=bool) if known is None else known.donor_is_known
-        donor = self._match(posterior.problem.hierarchy)[0][seen]
+        donor = self.match(posterior.problem.hierarchy)[0][seen]
         for name in ("donor_location", "donor_offsets", "donor_score_covariance"):
             getattr(new, name)[seen] += getattr(self, name)[donor]
         new.donor_score_covariance[~seen] += self._error_of_axes(new.donor_scores[~seen])
@@ -81,7 +81,7 @@ class Effects:
 
     def known(self, problem: Problem, features: np.ndarray) -> KnownEffects:
         """Look up a problem's donors and samples. `features` are its features' positions among the fitted ones."""
-        donor, sample = self._match(problem.hierarchy)
+        donor, sample = self.match(problem.hierarchy)
         of_sample = donor[problem.hierarchy.donor_of_sample]
 
         def pick(of_samples: np.ndarray, of_donors: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ class Effects:
         A group that the fit had gets its own. Any other gets the mean of its sample's groups, or else of its donor's.
         """
         hierarchy, sample_of_group = posterior.problem.hierarchy, posterior.shared.coupling.sample
-        donor, sample = self._match(hierarchy)
+        donor, sample = self.match(hierarchy)
         donor, sample = donor[hierarchy.donor_of_sample][sample_of_group], sample[sample_of_group]
         stored = pd.MultiIndex.from_arrays([self.sample_of_group, *self.modalities_of_group.T])
         group = stored.get_indexer(pd.MultiIndex.from_arrays([sample, *_modalities_of_groups(posterior).T]))
@@ -108,7 +108,9 @@ class Effects:
             covariance[index >= 0] = mean_by(owner, self.group_covariance, owner.max() + 1)[index[index >= 0]]
         return covariance
 
-    def _match(self, hierarchy: Hierarchy) -> tuple[np.ndarray, np.ndarray]:
+    def match(self, hierarchy: Hierarchy) -> tuple[np.ndarray, np.ndarray]:
+        """Find each of a hierarchy's donors and samples among the fitted ones, or -1."""
+
         def samples(of: Effects | Hierarchy) -> pd.MultiIndex:
             return pd.MultiIndex.from_arrays([of.donor_labels[of.donor_of_sample], of.sample_labels])
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from . import memory, variance
+from . import memory, parallel, variance
 from .effects import Effects
 from .exact import ExactEngine
 from .gene_sets import FeatureIndex, as_pairs, as_sets
@@ -71,6 +71,7 @@ class Fit:
     variance_parts: np.ndarray
     """Each feature's variance from each factor, each donor factor, then each of `term_names`."""
 
+    @parallel.instead_of_blas()
     def infer(
         self, inputs: Mapping[str, Aligned], metadata: Metadata, *, reuse: bool, start: np.ndarray | None = None
     ) -> Posterior:
@@ -116,6 +117,7 @@ class Fit:
         return engine, state, objective
 
 
+@parallel.instead_of_blas()
 def fit(inputs: Mapping[str, Aligned], metadata: Metadata, options: Mapping[str, Any]) -> tuple[Fit, Posterior]:
     """Fit from nothing. `options` are `FactorModel`'s parameters."""
     programs, pairs = as_sets(options["programs"]), as_pairs(options["residual_links"])
@@ -128,6 +130,7 @@ def fit(inputs: Mapping[str, Aligned], metadata: Metadata, options: Mapping[str,
     return fitted, posterior
 
 
+@parallel.instead_of_blas()
 def refit(
     earlier: Fit,
     inputs: Mapping[str, Aligned],

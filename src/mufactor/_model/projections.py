@@ -49,12 +49,13 @@ def unshrunk_projections(
         mean_weight = posterior.weight / np.maximum(np.column_stack(counts), 1)[:, problem.modality_of_feature]
         pieces = posterior.total(partial(_of_working_data, weighted, np.maximum(mean_weight, 1e-12)))
     own_values = problem.blocks.per_cell(pieces, problem.n_cells)
+    design = problem.design.astype(np.float32)
     values = np.zeros((problem.n_cells, len(names), loadings.shape[1]), np.float32)
     information = np.zeros((len(names), *[loadings.shape[1]] * 2))
     for index, modality in enumerate(problem.modalities):
         own, cells, place = modality.features, problem.observed[:, index], names.index(modality.name)
-        fixed = (parameters.coefficients[own] * removed).T @ weighted[own]
-        values[:, place] += (own_values[:, index] - problem.design @ fixed) * cells[:, None]
+        fixed = ((parameters.coefficients[own] * removed).T @ weighted[own]).astype(np.float32)
+        np.subtract(own_values[:, index], np.dot(design, fixed), out=values[:, place], where=cells[:, None])
         information[place] += loadings[own].T @ weighted[own]
     return Projections(values, information)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import kernels, matrices
+from . import kernels, matrices, parallel
 from .blocks import Block, Blocks
 from .groups import Groups
 from .problem import Modality, Problem
@@ -53,7 +53,7 @@ class Scatter:
         for index, scatter in self.tall.items():
             features = self.features[index]
             stacked = np.vstack([weights[features], design_weights[index]])
-            product = (stacked.T @ scatter).T
+            product = parallel.product(stacked.T, scatter).T
             cross[features] += product[: len(features)] @ mix[index]
             grams[index, :n_design, n_design:] = product[len(features) :]
             grams[index, n_design:, :n_design] = product[len(features) :].T

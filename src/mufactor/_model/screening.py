@@ -101,6 +101,11 @@ def check_support(name: str, family: str, ranges: Ranges) -> None:
     """Refuse values that the family can't produce."""
     if FAMILIES[family].discrete and ranges.minimum.min() < 0:
         raise ValueError(f"Negative values in modality {name!r} can't be {family}. Use raw counts, or 'gaussian'.")
+    if family == "student_t" and np.mean(ranges.at_minimum > np.maximum(ranges.count / 3, 5)) > 0.1:
+        raise ValueError(
+            f"Many values of modality {name!r} are tied at their minimum, and Student's t would collapse onto them. "
+            "Fit the raw counts, or use 'gaussian' or `Censored`."
+        )
     if family == "bernoulli" and not (ranges.whole and ranges.maximum.max() <= 1):
         raise ValueError(f"Modality {name!r} has values other than 0 and 1. Binarise it, or use a count likelihood.")
 
@@ -114,7 +119,7 @@ def _too_skewed(ranges: Ranges, spread: Spread) -> bool:
     mean, square = spread.mean[judged] / share, (spread.variance + spread.mean**2)[judged] / share
     sd = np.sqrt(np.maximum(square - mean**2, 1e-12 * square))
     skewness = (ranges.cubes[judged] / n - 3 * mean * sd**2 - mean**3) / sd**3
-    return bool(np.mean((skewness > 2.5) & (sd > 0.8 * mean)) > 0.05)
+    return bool(np.average((skewness > 2) & (sd > 0.6 * mean), weights=n) > 0.05)
 
 
 def informative_features(name: str, family: str, ranges: Ranges, spread: Spread, n_factors: int) -> np.ndarray:
@@ -145,7 +150,7 @@ def duplicates(sketches: np.ndarray, n_cells: int) -> np.ndarray:
         return repeated
     sketches = sketches * np.sign(sketches[:, :1])
     # Sorting by the first coordinate rules out nearly all features at no cost.
-    order, radius = np.argsort(sketches[:, 0]), 1.5e-3
+    order, radius = np.argsort(sketches[:, 0]), 0.03
     close = np.diff(sketches[order, 0]) < radius
     suspects = np.sort(order[np.r_[close, False] | np.r_[False, close]])
     repeated[suspects[KDTree(sketches[suspects]).query_pairs(radius, output_type="ndarray")[:, 1]]] = True

@@ -53,7 +53,7 @@ def rebuild(kind: Any, value: Any) -> Any:
     if isinstance(kind, types.UnionType):
         return None if value is None else rebuild(typing.get_args(kind)[0], value)
     if typing.get_origin(kind) is list:
-        return [rebuild(typing.get_args(kind)[0], value[str(index)]) for index in range(len(value))]
+        return [rebuild(typing.get_args(kind)[0], value[str(index)]) for index in range(len(value or ()))]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(**{name: rebuild(hint, value.get(name)) for name, hint in typing.get_type_hints(kind).items()})
     if kind is np.ndarray:

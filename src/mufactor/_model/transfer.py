@@ -13,20 +13,24 @@ from functools import partial
 import numpy as np
 
 from . import packed
+from .families import Poisson
 from .posterior import Posterior
 from .prediction import Prediction
 
 N_CELLS = 1000
+PSEUDO_COUNT = 5
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Corrections for imputation. The first two are for cells that lack a modality, and vanish if the model holds."""
+    """Corrections for imputation. Most are for cells that lack a modality, and vanish if the model holds."""
 
     shift: np.ndarray
     """For each modality, what to add to the scores as a function of `(1, scores)`: (modalities, 1 + L, L)."""
     extra_variance: np.ndarray
     """What to add to the variance of each feature's η."""
+    level: np.ndarray
+    """What to add to the η of each count feature, for its mean count to come out right."""
     fitting_variance: np.ndarray
     """What to add for any unobserved value of a continuous feature, since its slopes were fitted to the others."""
 
@@ -37,12 +41,13 @@ class Transfer:
         shift, extra = np.zeros((len(problem.modalities), 1 + n_varying, n_varying)), np.zeros(problem.n_features)
         fitting = _fitting_variance(posterior)
         if len(cells := _spread_cells(problem.observed)) == 0:
-            return cls(shift, extra, fitting)
+            return cls(shift, extra, np.zeros_like(extra), fitting)
         loadings = parameters.loadings[:, :n_varying]
         rows = [packed.RowProducts(loadings[m.features], 1 if m.is_exact else len(cells)) for m in problem.modalities]
         prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
         gains, expected = posterior.total(partial(_gains, rows, prior), cells)
         gains, observed = np.concatenate(gains), problem.observed[cells]
+        moves, widths = np.zeros_like(gains), np.zeros_like(extra)
         for index, modality in enumerate(problem.modalities):
             own, features = observed[:, index], modality.features
             if (n_cells := int(own.sum())) > 2 * (n_varying + 1):
@@ -51,7 +56,13 @@ class Transfer:
                 shift[index], covariance = _regress(without, gains[own, index], metric)
                 found, implied = rows[index].forms(np.stack([covariance, expected[index] / n_cells]))
                 extra[features] = np.maximum(found * (1 - np.sqrt(2 / n_cells)) - implied, 0)
-        return cls(shift, extra, fitting)
+                moves[own, index] = shift[index, 0] + without @ shift[index, 1:] - gains[own, index]
+                widths[features] = implied + extra[features]
+        level = np.zeros_like(extra)
+        if any(isinstance(modality.family, Poisson) for modality in problem.modalities):
+            totals = posterior.total(partial(_count_totals, cells, moves, loadings, widths), cells)
+            level = np.subtract(*np.log(totals + PSEUDO_COUNT))
+        return cls(shift, extra, level, fitting)
 
 
 class Corrected:
@@ -64,12 +75,14 @@ class Corrected:
         shift, self.lacking, self.parameters = transfer.shift[index], lacking, posterior.parameters
         self.shifts = (shift[0] + posterior.scores[:, : len(shift[0])] @ shift[1:]) * lacking[:, None]
         self.extra, self.fitting = transfer.extra_variance[places], transfer.fitting_variance[places]
+        self.level = transfer.level[places]
         self.design_variance = posterior.problem.design_variance
 
     def __call__(self, prediction: Prediction) -> tuple[np.ndarray, ...]:
         cells, features = prediction.cells, prediction.modality.features
         mean = prediction.mean + self.shifts[cells] @ self.parameters.loadings[features, : self.shifts.shape[1]].T
         variance = prediction.variance + self.lacking[cells, None] * self.extra[features] + self.fitting[features]
+        mean += self.lacking[cells, None] * self.level[features]
         if self.design_variance is not None:
             variance += self.design_variance[cells] @ self.parameters.coefficients[features].T ** 2
         return *replace(prediction, mean=mean, variance=variance).expected(), prediction.raw_values
@@ -109,6 +122,23 @@ def _gains(
     without = np.linalg.inv(total - np.stack(precisions))
     gains = np.einsum("mnkl,mnl->nmk", without, np.stack(gradients))
     return [gains], (without - np.linalg.inv(total)).sum(axis=1)
+
+
+def _count_totals(
+    cells: np.ndarray, moves: np.ndarray, loadings: np.ndarray, widths: np.ndarray, predictions: list[Prediction]
+) -> np.ndarray:
+    """Sum the observed counts, and those imputed without their modality.
+
+    The second overshoot where scores are skewed, since the mean of `exp(η)` rests on a Gaussian's upper tail.
+    """
+    totals, rows = np.zeros((2, len(loadings))), np.searchsorted(cells, predictions[0].cells)
+    for index, own in enumerate(predictions):
+        if isinstance(own.modality.family, Poisson):
+            features = own.modality.features
+            mean, variance = own.mean + moves[rows, index] @ loadings[features].T, own.variance + widths[features]
+            imputed = replace(own, mean=mean, variance=variance).expected()[0]
+            totals[:, features] = np.sum([own.values, imputed], axis=1, where=~np.isnan(own.values))
+    return totals
 
 
 def _regress(scores: np.ndarray, gains: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -58,7 +58,7 @@ class CellSample:
     @cached_property
     def posterior(self) -> Posterior:
         inputs, metadata, scores = self.data(self.cells)
-        return self.stored._checked_posterior(inputs, metadata, scores, self.stored.variances[self.cells])
+        return self.stored.checked_posterior(inputs, metadata, scores, self.stored.variances[self.cells])
 
     def labels(self, gene_symbols: str | None) -> np.ndarray:
         """Label the fitted features, in the order of the posterior's problem."""

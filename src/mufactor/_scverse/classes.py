@@ -55,7 +55,7 @@ def read_measurements(
     donors = stored.labels("donor") if effects.has_donors else None
     samples = stored.labels("sample") if effects.has_samples else None
     hierarchy = fit.hierarchy_of(len(scores), Metadata(donors, samples))
-    sample = effects._match(hierarchy)[1][hierarchy.sample_of_cell]
+    sample = effects.match(hierarchy)[1][hierarchy.sample_of_cell]
     if (sample < 0).any():
         raise ValueError("Some cells' donor or sample isn't one that was fitted. Restore the labels, or fit again.")
     prior_means = effects.location[sample, :size]

@@ -104,7 +104,7 @@ class FittedUnits:
             return None
         labels = (None if own is None else own[samples.first_cell] for own in self._labels)
         hierarchy, unit = fit.hierarchy_of(len(samples), Metadata(*labels)), self.units.of_cell[samples.first_cell]
-        fitted = fit.effects._match(hierarchy)[1][hierarchy.sample_of_cell]
+        fitted = fit.effects.match(hierarchy)[1][hierarchy.sample_of_cell]
         is_whole = (fitted >= 0).all() and np.array_equal(fit.effects.sample_sizes[fitted], samples.sizes)
         if not (is_whole and np.array_equal(unit[samples.of_cell], self.units.of_cell)):
             return None

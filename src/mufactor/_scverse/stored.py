@@ -179,12 +179,12 @@ class Stored:
         )
         metadata = metadata._replace(size_factors=sizes)
         few = np.unique(np.linspace(0, len(observed) - 1, SPOT_CHECK).astype(np.intp))
-        self._checked_posterior(*take_cells(inputs, metadata, few), self.scores[few], self.variances[few])
+        self.checked_posterior(*take_cells(inputs, metadata, few), self.scores[few], self.variances[few])
         return inputs, metadata
 
     def posterior(self) -> Posterior:
         """Infer all cells' posterior with their fitted donor effects, and check that it gives the stored scores."""
-        return self._checked_posterior(*self.inputs(), self.scores, self.variances)
+        return self.checked_posterior(*self.inputs(), self.scores, self.variances)
 
     def save(self, name: str, value: Any) -> None:
         """Keep a derived result in `uns[key]`."""
@@ -197,9 +197,10 @@ class Stored:
             raise KeyError(f"This fit has no {name.replace('_', ' ')} yet. Run `mf.tl.{tool}` first.")
         return self.record[name]
 
-    def _checked_posterior(
+    def checked_posterior(
         self, inputs: dict[str, Aligned], metadata: Metadata, scores: np.ndarray, variances: np.ndarray
     ) -> Posterior:
+        """Infer some cells' posterior, and check that it gives these stored scores."""
         try:
             posterior = self.model._infer(inputs, metadata, start=scores)
         except ValueError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._model import packed
+from .._model import packed, parallel
 from .._model.estimator import FactorModel
 from .._model.labels import match
 from .._model.posterior import Posterior
@@ -20,6 +20,7 @@ from .container import Container, Data
 from .keys import FORMAT_VERSION, Keys
 
 
+@parallel.instead_of_blas()
 def write_fit(
     data: Data,
     cells: pd.Index,

@@ -100,7 +100,8 @@ def _entries(prediction: Prediction) -> tuple[np.ndarray, ...]:
         # The commonest case needs none of the objective that `sites` evaluates.
         weight = np.broadcast_to(1 / prediction.noise.dispersion, seen.shape)
         return (prediction.values - prediction.mean) * weight, weight, prediction.variance, seen
-    return prediction.sites.gradient, prediction.sites.weight, prediction.variance, seen
+    gradient, weight = prediction.sites.gradient, prediction.sites.weight
+    return gradient, weight, prediction.leverage / np.maximum(weight, 1e-300), seen
 
 
 def _sums(

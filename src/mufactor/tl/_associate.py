@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_scalar
 
-from .._model.formula import columns_of, tidy_table
-from .._model.labels import listing, unknown
+from .._model.labels import unknown
 from .._model.projections import unshrunk_projections
 from .._scverse import writing
 from .._scverse.container import Data
 from .._scverse.fitted_units import FittedUnits, read_donors
 from .._scverse.stored import Stored
+from .._scverse.tested_terms import read_columns, without_fitted_terms
 from .._stats.associations import FactorTests
 from .._stats.comparisons import Method
 from .._stats.unit_design import Contrast, UnitDesign
@@ -114,12 +114,12 @@ def associate(
     check_scalar(min_cells, "min_cells", Integral, min_val=0)
     writing.check_writable(data)
     donors, _ = read_donors(stored, donor_key, independent)
-    cells = _read_columns(stored, formula, groupby, donor_key)
+    cells = read_columns(stored, formula, groupby, donor_key)
     found, adjust = FittedUnits.read(stored, donors, cells, groupby).with_covariates()
     units, fit = found.units, stored.model.fit_
     choices: dict[str, Any] = {"reference": reference, "contrast": contrast, "terms": terms}
     design = UnitDesign.build(formula, cells.iloc[units.first_cell], units.donor, adjust=adjust, **choices)
-    design = _without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
+    design = without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
     included = _included(stored, exclude, gene_symbols)
 
     scores = found.scores(stored.projections)
@@ -146,30 +146,6 @@ def associate(
     given = {"groupby": groupby, "donor_key": donor_key, "independent": bool(independent)}
     stored.save("associations", record | {name: value for name, value in given.items() if value is not None})
     return table.copy()
-
-
-def _read_columns(stored: Stored, formula: str, groupby: str | None, donor_key: str | None) -> pd.DataFrame:
-    names = columns_of(formula)
-    if (donor := donor_key or stored.arguments["donor_key"]) in names:
-        raise ValueError(f"Leave {donor!r} out of the formula. Donors are the replicates, and are paired as needed.")
-    if groupby in names:
-        raise ValueError(f"{groupby!r} is constant within each level of `groupby`. Leave it out of the formula.")
-    return tidy_table(formula, stored.container.table(names))
-
-
-def _without_fitted_terms(design: UnitDesign, seen: Mapping[str, str], may_skip: bool) -> UnitDesign:
-    """Test only what the fit didn't see. Its covariates stay in the design."""
-    fitted = [own for own in design.hypotheses if seen.keys() >= set(own.columns)]
-    names = list(dict.fromkeys(name for own in fitted for name in own.columns))
-    if fitted and not (may_skip and len(fitted) < len(design.hypotheses)):
-        effect = "removed from" if seen[names[0]] == "covariates" else "used to shape"
-        raise ValueError(
-            f"{names[0]!r} is among the fit's `{seen[names[0]]}`, so its effect has been {effect} the factors, and a "
-            "test of it wouldn't be valid. Fit again without it, and test it here."
-        )
-    if fitted:
-        logger.warning("%s: adjusted for but not tested, being among the fit's covariates.", listing(names))
-    return design.testing(own for own in design.hypotheses if not seen.keys() >= set(own.columns))
 
 
 def _included(stored: Stored, exclude: str | Iterable[str] | None, gene_symbols: str | None) -> np.ndarray | None:

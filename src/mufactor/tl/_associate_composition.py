@@ -12,10 +12,10 @@ from .._scverse.classes import RECORD, read_probabilities
 from .._scverse.container import Data
 from .._scverse.fitted_units import FittedUnits, read_donors
 from .._scverse.stored import Stored
+from .._scverse.tested_terms import read_columns, without_fitted_terms
 from .._stats.comparisons import Method
 from .._stats.composition import compare_composition
 from .._stats.unit_design import Contrast, UnitDesign
-from ._associate import _read_columns, _without_fitted_terms
 
 
 def associate_composition(
@@ -75,12 +75,12 @@ def associate_composition(
     if probabilities.shape[1] < 2:
         raise ValueError("There is one class, so no proportions to compare. Give `mf.tl.latent_classes` a number.")
     donors, _ = read_donors(stored, donor_key, independent)
-    cells = _read_columns(stored, formula, None, donor_key)
+    cells = read_columns(stored, formula, None, donor_key)
     found, adjust = FittedUnits.read(stored, donors, cells).with_covariates()
     units = found.units
     choices: dict[str, Any] = {"reference": reference, "contrast": contrast, "terms": terms}
     design = UnitDesign.build(formula, cells.iloc[units.first_cell], units.donor, adjust=adjust, **choices)
-    design = _without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
+    design = without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
     counts = pd.DataFrame(sum_by(units.of_cell, probabilities.to_numpy(), len(units)), columns=probabilities.columns)
     usable = units.sizes >= min_cells
     table, overall = compare_composition(design.take(usable), counts[usable], scale, how)
