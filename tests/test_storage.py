@@ -116,6 +116,11 @@ def test_a_file_of_format_1_opens_whole():
     mf.tl.project(again, mdata, same_donors=True)
     np.testing.assert_allclose(again.obsm["X_factor"], mdata.obsm["X_factor"], atol=0.02)
     assert np.nanstd(mf.get.residuals(mdata)) == pytest.approx(1, abs=0.1)
+    np.testing.assert_allclose(again.obsm["factor_class_probs"], mdata.obsm["factor_class_probs"], atol=0.05)
+    stored = mdata.uns["factor"]["associations"]["table"]
+    np.testing.assert_allclose(mf.tl.associate(mdata.copy(), "~ group")["estimate"], stored["estimate"], rtol=1e-5)
+    for name in ("associations", "invariance", "stability", "residual_correlation", "predictive_check", "composition"):
+        assert getattr(mf.pl, name)(mdata, return_fig=True).axes
 
 
 def test_a_later_format_and_a_missing_fit_are_refused():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -38,7 +39,10 @@ def total(
     ]
     while len(results) > 1:
         results = [dask.delayed(_add)(results[first : first + FAN_IN]) for first in range(0, len(results), FAN_IN)]
-    return results[0].compute(optimize_graph=True)
+    with warnings.catch_warnings():
+        # The graph holds the cells' current scores, which change with every pass and so can't stay on the workers.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return results[0].compute()
 
 
 class _Opaque:
