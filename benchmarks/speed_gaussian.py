@@ -65,6 +65,7 @@ def scaling() -> None:
     ax = table.plot(
         loglog=True, marker="o", color=["#0072B2", "#D55E00", "#8C8C8C"], figsize=(5, 3.5), ylabel="seconds"
     )
+    ax.legend(loc="lower right", frameon=False, fontsize=9)
     ax.spines[["top", "right"]].set_visible(False)
     plt.savefig(ROOT / "docs/images/scaling.png", dpi=130, bbox_inches="tight")
 

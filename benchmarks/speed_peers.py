@@ -73,7 +73,7 @@ def flex() -> None:
         model = mofaflex.MOFAFLEX(
             MuData({"rna": mdata["rna"].copy()}),
             mofaflex.DataOptions(plot_data_overview=False, subset_var=None),
-            mofaflex.ModelOptions(n_factors=N_FACTORS, likelihoods="NegativeBinomial"),
+            mofaflex.ModelOptions(n_factors=N_FACTORS, likelihoods="NegativeBinomial", init_factors="pca"),
             mofaflex.TrainingOptions(device="cpu", lr=0.03, max_epochs=1000, seed=0, save_path=False),
         )
         return next(iter(model.get_factors().values())).loc[mdata.obs_names].to_numpy()

@@ -85,7 +85,7 @@ def write_classes(stored: Stored, classes: Classes, probabilities: np.ndarray, e
     fit, keys, names = classes.fit, stored.keys, [f"Class{c + 1}" for c in range(probabilities.shape[1])]
     means = fit.basis.centre + fit.mixture.means @ fit.basis.inverse
     record = {
-        "means": pd.DataFrame(means, names, stored.factor_names),
+        "means": pd.DataFrame(means.T, stored.factor_names, names),  # Files can't hold a column named "a/b".
         "weights": fit.mixture.weights,
         "n_supported": fit.n_supported,
         "n_empty": fit.n_empty,
@@ -107,7 +107,7 @@ def write_classes(stored: Stored, classes: Classes, probabilities: np.ndarray, e
 
 def read_probabilities(stored: Stored) -> pd.DataFrame:
     """Label the stored class probabilities."""
-    names = list(stored.load(RECORD, "latent_classes")["means"].index)
+    names = list(stored.load(RECORD, "latent_classes")["means"].columns)
     if stored.keys.class_probabilities not in stored.container.data.obsm:
         raise KeyError(f"obsm[{stored.keys.class_probabilities!r}] is gone. Run `mf.tl.latent_classes` again.")
     return pd.DataFrame(stored.obsm(stored.keys.class_probabilities), stored.cells, names)

@@ -46,7 +46,7 @@ def class_profiles(
     """
     stored = Stored(data, key)
     shares = read_probabilities(stored).mean()
-    table = stored.record[RECORD]["means"].iloc[:, pick_factors(stored.factor_names, factors)]
+    table = stored.record[RECORD]["means"].T.iloc[:, pick_factors(stored.factor_names, factors)]
     table = table.set_axis([f"{name} ({share:.{int(share < 0.1)}%})" for name, share in shares.items()])
     has_numbers = table.size <= MOST_WITH_NUMBERS and table.shape[1] <= 20
     texts = np.vectorize(lambda mean: f"{mean:z.1f}".replace("-", "−"))(table) if has_numbers else None
