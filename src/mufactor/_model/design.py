@@ -100,7 +100,9 @@ class Design:
         for index, modality in enumerate(modalities if self.terms else ()):
             checks = [(np.flatnonzero(self.acts_on(index)), observed[:, index])]
             if self.acts_on(LATENT).any():
-                checks.append((np.flatnonzero(self.acts_on(index) | self.acts_on(LATENT)), observed.any(axis=1)))
+                checks.append(
+                    (np.flatnonzero(self.acts_on(index) | self.acts_on(LATENT)), np.asarray(observed.any(axis=1)))
+                )
             for columns, rows in checks:
                 if dependent := dependent_columns(matrix[:, columns][rows]):
                     raise ValueError(

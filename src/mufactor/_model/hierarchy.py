@@ -83,7 +83,7 @@ def _codes(labels: Any, n_cells: int, kind: str) -> tuple[np.ndarray, np.ndarray
     return levels.codes.astype(np.intp), levels.categories.to_numpy(dtype=object)
 
 
-def sum_by(groups: np.ndarray, values: np.ndarray, n_groups: int) -> np.ndarray:
+def sum_by(groups: np.ndarray, values: np.ndarray, n_groups: int | np.integer) -> np.ndarray:
     """Add up the rows of `values` that share a group."""
     n_rows = len(groups)
     indicator = sparse.csc_array((np.ones(n_rows), groups, np.arange(n_rows + 1)), shape=(n_groups, n_rows))
@@ -91,7 +91,7 @@ def sum_by(groups: np.ndarray, values: np.ndarray, n_groups: int) -> np.ndarray:
     return (indicator @ flat).reshape(n_groups, *values.shape[1:])
 
 
-def mean_by(groups: np.ndarray, values: np.ndarray, n_groups: int) -> np.ndarray:
+def mean_by(groups: np.ndarray, values: np.ndarray, n_groups: int | np.integer) -> np.ndarray:
     """Average the rows of `values` that share a group. An empty group gets zero."""
     sizes = np.maximum(np.bincount(groups, minlength=n_groups), 1)
     return sum_by(groups, values, n_groups) / sizes.reshape(-1, *[1] * (values.ndim - 1))

@@ -85,10 +85,10 @@ def solve(
                 raise FloatingPointError("The fit diverged. Check the data for extreme values, or use fewer factors.")
             gains.append(abs(gain))
             objectives.append(summaries.objective)
-            converged = len(gains) == PATIENCE and sum(gains) < threshold
+            converged = bool(len(gains) == PATIENCE and sum(gains) < threshold)
             bar.set_postfix_str(f"gain {gain:.3g}", refresh=False)
             bar.update()
-    return Solution(state, bool(converged), objectives, summaries.donors.evidence.weight.sum(axis=0))
+    return Solution(state, converged, objectives, summaries.donors.evidence.weight.sum(axis=0))
 
 
 class _Anderson:
@@ -162,6 +162,6 @@ def _metric(parameters: Parameters, summaries: Summaries) -> np.ndarray:
     n_cells = summaries.donors.problem.n_cells
     feature = np.sqrt(np.minimum(summaries.donors.evidence.weight.sum(axis=0) / n_cells, 4))
     noise = np.sqrt(2 * summaries.slopes.dispersion_information / n_cells)
-    weights = [feature[:, None], feature[:, None], 1, 1, 1, 1, noise, 0.1, feature, feature]
+    weights: list[np.ndarray | float] = [feature[:, None], feature[:, None], 1, 1, 1, 1, noise, 0.1, feature, feature]
     pairs = zip(weights, parameters.unconstrained(), strict=True)
     return np.concatenate([np.broadcast_to(weight, values.shape).ravel() for weight, values in pairs])

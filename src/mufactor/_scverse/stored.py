@@ -31,7 +31,7 @@ class Stored:
 
     def __init__(self, data: Data, key: str) -> None:
         self.container, self.keys = Container(data), Keys(key)
-        self.record = data.uns.get(key)
+        self.record: Any = data.uns.get(key)
         if not (isinstance(self.record, Mapping) and {"model", "id", "format_version"} <= self.record.keys()):
             if self.keys.scores in data.obsm:
                 raise ValueError(self._without_model())
