@@ -78,6 +78,13 @@ def test_pickle_clone_and_pandas_output(cells):
     np.testing.assert_allclose(clone(model).fit_transform(table, groups=donors), scores)
 
 
+@pytest.mark.parametrize("prefix", ["gene", "x"])
+def test_tables_in_a_mapping_are_matched_by_name(cells, prefix):
+    table, model = pd.DataFrame(cells[0]).add_prefix(prefix), mf.FactorModel(3)
+    scores = model.fit_transform({"rna": table})
+    np.testing.assert_allclose(model.transform({"rna": table.iloc[:, ::-1]}), scores, atol=1e-9)
+
+
 def test_known_donors_keep_their_effects_and_new_ones_are_inferred(cells):
     X, donors = cells
     model = mf.FactorModel(3)

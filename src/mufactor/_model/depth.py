@@ -75,7 +75,7 @@ class Depth:
             if (absent := self._absent_share(aligned)) > LARGEST_ABSENT_SHARE:
                 logger.warning(
                     "%s: these cells lack features that held %.0f%% of the fitted counts, so their size factors "
-                    "and scores, are less certain than reported. Supply obs['total_counts'] from all features.",
+                    "and scores are less certain than reported. Supply obs['total_counts'] from all features.",
                     name,
                     100 * absent,
                 )

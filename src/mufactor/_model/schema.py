@@ -186,9 +186,7 @@ class _Draft:
     ) -> None:
         n_features = aligned.matrix.shape[1]
         self.name, self.request = name, request
-        self.names = (
-            np.array([f"x{i}" for i in range(n_features)], dtype=object) if aligned.names is None else aligned.names
-        )
+        self.names = _placeholders(n_features) if aligned.names is None else aligned.names
         self.columns = np.arange(n_features) if aligned.mask is None else np.flatnonzero(aligned.mask)
         blanks = screening.Blanks(zeros_are_data=isinstance(request, Censored) or size is False)
         self.aligned, ranges, blanks = screening.drop_empty_cells(name, aligned, self.columns, blanks, learn=True)
@@ -264,12 +262,21 @@ def _take(ranges: Ranges, features: np.ndarray) -> Ranges:
     return replace(ranges, **{name: value[features] for name, value in vars(ranges).items() if np.ndim(value)})
 
 
+def _is_unnamed(schema: ModalitySchema, names: np.ndarray) -> bool:
+    """Say whether the fit had only placeholders for names, which these names don't share."""
+    return np.array_equal(schema.names, _placeholders(len(schema.names))) and not set(names) & set(schema.names)
+
+
+def _placeholders(n_features: int) -> np.ndarray:
+    return np.array([f"x{i}" for i in range(n_features)], dtype=object)
+
+
 def _screen(schema: ModalitySchema, aligned: Aligned | None, n_cells: int) -> _Screened:
     """Find a fitted modality's features in new data, and check their values."""
     if aligned is None:
         return _Screened(Aligned(np.empty((0, 0)), np.full(n_cells, -1)), None, np.zeros(len(schema.used), dtype=bool))
     columns = aligned.columns
-    if columns is None and aligned.names is not None and schema.names[0] != "x0":
+    if columns is None and aligned.names is not None and not _is_unnamed(schema, aligned.names):
         columns = match(schema.names, aligned.names)
     elif columns is None and aligned.matrix.shape[1] != len(schema.names):
         raise ValueError(f"Modality {schema.name!r} has {aligned.matrix.shape[1]} features, not {len(schema.names)}.")
