@@ -22,7 +22,6 @@ from speed_gaussian import joined
 
 import mufactor as mf
 
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**28)}
 fit = partial(mf.tl.factor, n_factors=N_FACTORS, donor_key="donor", progress=False)
 
 
@@ -83,13 +82,7 @@ def cluster() -> None:
     ):
         row, matrix = {"data": name}, mdata["rna"].X
         for n_workers in (1, 2):
-            settings = {
-                "threads_per_worker": 1,
-                "host": "127.0.0.1",
-                "dashboard_address": None,
-                "silence_logs": 50,
-                "env": KEEP_MEMORY,
-            }
+            settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
             with LocalCluster(n_workers=n_workers, **settings) as workers, Client(workers) as client:
                 chunks = np.array_split(np.arange(mdata.n_obs), 24 if "Gaussian" in name else 4)
                 placed = client.scatter([matrix[cells] for cells in chunks])
