@@ -120,3 +120,8 @@ def tiles(n_rows: int, n_columns: int, entries: int = 2**19) -> list[slice]:
     """Cut rows into pieces that are small enough to work on densely."""
     step = max(entries // max(n_columns, 1), 32)
     return [slice(first, min(first + step, n_rows)) for first in range(0, n_rows, step)]
+
+
+def evenly_spaced(n_rows: int, n_wanted: int) -> np.ndarray:
+    """Pick up to `n_wanted` distinct rows, from the first to the last."""
+    return np.unique(np.linspace(0, n_rows - 1, n_wanted).astype(np.intp))

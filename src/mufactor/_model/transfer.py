@@ -14,6 +14,7 @@ import numpy as np
 
 from . import packed
 from .families import Poisson
+from .matrices import evenly_spaced
 from .posterior import Posterior
 from .prediction import Prediction
 
@@ -102,7 +103,7 @@ def _spread_cells(observed: np.ndarray) -> np.ndarray:
         if (n_more := N_CELLS - np.count_nonzero(chosen & has_it)) > 0 and len(
             left := np.flatnonzero(has_it & ~chosen)
         ):
-            chosen[left[np.linspace(0, len(left) - 1, n_more).astype(np.intp)]] = True
+            chosen[left[evenly_spaced(len(left), int(n_more))]] = True
     return np.flatnonzero(chosen)
 
 

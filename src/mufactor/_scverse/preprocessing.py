@@ -45,7 +45,7 @@ def check_query(
                 f"Modality {name!r} was fitted after `normalize_total(target_sum={fitted_sums[name]:.6g})`, "
                 f"but the query's cells sum to {total:.6g}. {_REMEDY}"
             )
-    few = np.unique(np.linspace(0, problem.n_cells - 1, 64).astype(np.intp))
+    few = matrices.evenly_spaced(problem.n_cells, 64)
     for modality, sizes in zip(problem.modalities, np.hstack(posterior.total(_residual_sizes, few)), strict=True):
         if (sizes > LARGEST_RESIDUAL).sum() > (sizes > 0).sum() / 2:
             raise ValueError(f"The values of modality {modality.name!r} are far outside the fitted range. {_REMEDY}")

@@ -15,6 +15,7 @@ import pandas as pd
 from .._model.estimator import FactorModel
 from .._model.inputs import Aligned
 from .._model.labels import as_categorical, listing, unknown
+from .._model.matrices import evenly_spaced
 from .._model.posterior import Posterior
 from .._model.projections import Projections
 from .._model.schema import Metadata
@@ -178,7 +179,7 @@ class Stored:
             self.container, present, self.arguments | {"size_factor_key": None}, model.get_params()
         )
         metadata = metadata._replace(size_factors=sizes)
-        few = np.unique(np.linspace(0, len(observed) - 1, SPOT_CHECK).astype(np.intp))
+        few = evenly_spaced(len(observed), SPOT_CHECK)
         self.checked_posterior(*take_cells(inputs, metadata, few), self.scores[few], self.variances[few])
         return inputs, metadata
 
