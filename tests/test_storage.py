@@ -108,7 +108,7 @@ def test_anndata_round_trip(tmp_path, suffix):
 
 def test_a_file_of_format_1_opens_whole():
     """The file is `rich_fit()` with derived results. It must never be rewritten."""
-    mdata = mudata.read_h5mu(Path(__file__).parent / "data/format_1.h5mu")
+    mdata = mudata.read_h5mu(Path(__file__).parent / "data/format_1/every_family.h5mu")
     assert mdata.uns["factor"]["format_version"] == 1
     model = mf.get.model(mdata)
     np.testing.assert_allclose(model.components_[:, model.modalities_["rna"]].T, mdata["rna"].varm["factor_loadings"])
