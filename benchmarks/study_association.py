@@ -13,8 +13,8 @@ from helpers import read_hao, read_kang
 from scipy import stats
 
 import mufactor as mf
-from mufactor._stats.comparisons import Method, compare
-from mufactor._stats.unit_design import UnitDesign
+from mufactor._compare.design import UnitDesign
+from mufactor._compare.hypothesis_tests import Method, compare
 
 N_NULL_TESTS, N_ASSIGNMENTS, N_SHIFTED_TESTS = 2000, 4, 600
 SETTINGS = [

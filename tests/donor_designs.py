@@ -7,8 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 import mufactor as mf
-from mufactor._stats.comparisons import Method, compare
-from mufactor._stats.unit_design import UnitDesign
+from mufactor._compare.design import UnitDesign
+from mufactor._compare.hypothesis_tests import Method, compare
 
 DONOR_SD, SAMPLE_SD, OFFSET_SD, N_TYPES = 0.5, 0.3, 0.25, 3
 

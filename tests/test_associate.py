@@ -108,7 +108,7 @@ def test_a_batch_of_one_modality_stays_in_the_scores_although_cells_lack_it():
     in_batch = (mdata.obs["batch"][mdata["adt"].obs_names] == "x").to_numpy()
     mdata["adt"].X[in_batch] += 3 * mdata["adt"].varm["true_loadings"][:, 0]
     stored = Stored(fitted(mdata, covariates={"adt": "~ batch"}), "factor")
-    (values, information), adt = stored.projections, list(stored.model.modalities_).index("adt")
+    (values, information), adt = stored.projections, stored.fit.modality_names.index("adt")
     scores = np.linalg.solve(information[adt], values[stored.cells.get_indexer(mdata["adt"].obs_names), adt].T).T
     assert np.linalg.norm(scores[in_batch].mean(axis=0) - scores[~in_batch].mean(axis=0)) == pytest.approx(3, abs=0.5)
     assert set(mf.tl.associate(mdata, "~ condition")["df"]) == {9}

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import mufactor as mf
-from mufactor._model import scatter
+from mufactor._fit.exact import scatter
 from mufactor._model.problem import Modality
-from mufactor._model.schema import Metadata
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -126,7 +125,7 @@ def test_the_fit_is_a_maximum_of_the_dense_likelihood(options):
 def test_residuals_leave_one_entry_out():
     X, obs = random_design(1, missing=0)
     model = mf.FactorModel(2, residual_links=[(0, 7)])
-    posterior = model._fit(X, Metadata(obs["donor"], obs["sample"]))
+    posterior = model._fit(X, obs["donor"], obs["sample"], None, None)
     dense = Dense(model, X, obs, True)
     residuals = np.vstack(posterior.total(lambda tile: [np.hstack([part.residuals() for part in tile])]))
     np.testing.assert_allclose(residuals.ravel(), dense.pull / np.sqrt(np.diag(dense.precision)), atol=1e-7)
@@ -135,7 +134,7 @@ def test_residuals_leave_one_entry_out():
 def test_joint_draws_keep_the_shared_error():
     X, obs = random_design(2, n_modalities=3)
     model = mf.FactorModel(2)
-    errors = model._fit(X, Metadata(obs["donor"], obs["sample"])).draw_errors(40_000, 2, np.random.default_rng(0))
+    errors = model._fit(X, obs["donor"], obs["sample"], None, None).draw_errors(40_000, 2, np.random.default_rng(0))
     covariance = Dense(model, X, obs, True).scores()[1]
     scale = np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
     np.testing.assert_allclose(np.cov(errors.reshape(40_000, -1).T) / scale, covariance / scale, atol=0.025)
@@ -159,7 +158,7 @@ def test_the_general_engine_agrees_with_the_exact_one(monkeypatch, options):
     scores, variances = exact.transform(X, **labels), exact.score_variances(X, **labels)
     monkeypatch.setattr(Modality, "is_exact", False)
     general = mf.FactorModel(2, tol=1e-11, **options)
-    posterior = general._fit(X, Metadata(**labels))
+    posterior = general._fit(X, labels.get("groups"), labels.get("samples"), labels.get("obs"), None)
     assert general.objective_ == "variational_bound"
     assert general.log_likelihood_ == pytest.approx(exact.log_likelihood_, abs=1e-3)
     np.testing.assert_allclose(posterior.scores[:, :2], scores, atol=1e-3)

@@ -8,6 +8,7 @@ import pytest
 from helpers import centred, imputed_coverage, new_donor_coverage, recovery, rotated_truth
 
 import mufactor as mf
+from mufactor._store.checksums import sealed
 
 
 def test_score_intervals_cover_the_truth():
@@ -266,8 +267,10 @@ class TestCovariates:
 
     def test_a_stored_formula_cannot_run_code(self, mdata, tmp_path):
         mf.tl.factor(mdata, 2, covariates="~ depth")
-        term = mdata.uns["factor"]["model"]["fit"]["layout"]["schema"]["design"]["terms"]["0"]
-        term["encoder"]["formula"] = f"~ np.save('{tmp_path}/written', depth)"
+        record = mdata.uns["factor"]
+        record["model"]["design"]["formulas"]["0"]["text"] = f"~ np.save('{tmp_path}/written', depth)"
+        # Whoever crafts a file can also make its checksums agree.
+        mdata.uns["factor"] = sealed({name: value for name, value in record.items() if name != "checksums"})
         with pytest.raises(ValueError, match="isn't allowed"):
             mf.tl.project(mdata.copy(), mdata)
         assert not list(tmp_path.iterdir())

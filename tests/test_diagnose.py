@@ -13,11 +13,13 @@ import pytest
 from scipy import sparse, stats
 
 import mufactor as mf
+from mufactor._checks import residuals as residual_sample
+from mufactor._checks.diagnose.finding import CHECKS
+from mufactor._checks.residual_structure import ResidualStructure
+from mufactor._checks.residuals import ResidualSample
+from mufactor._scverse.fitted_data import FittedData
 from mufactor._scverse.stored import Stored
-from mufactor._stats import residual_sample
-from mufactor._stats.checks.finding import CHECKS
-from mufactor._stats.residual_sample import ResidualSample, spread_evenly
-from mufactor._stats.residual_structure import ResidualStructure
+from mufactor._util.subsample import pick
 
 
 def part(data, name):
@@ -77,8 +79,8 @@ def test_correlations_are_observed_less_implied():
     adata.X[:, [0, 3]] += 0.5 * np.random.default_rng(0).standard_normal((4000, 1))
     mf.tl.factor(adata, 2)
     stored = Stored(adata, "factor")
-    sample = ResidualSample.of(stored.posterior(), stored.model.fit_.layout.structure, np.random.default_rng(0))
-    precision, psi = np.linalg.inv(stored.model.get_covariance()), stored.model.noise_variance_
+    sample = ResidualSample.of(FittedData(stored).posterior(), stored.fit.structure, np.random.default_rng(0))
+    precision, psi = np.linalg.inv(mf.get.model(adata).get_covariance()), mf.get.model(adata).noise_variance_
     implied = precision * np.sqrt(np.outer(psi, psi))
     observed = precision @ np.cov(adata.X.T) @ precision * np.sqrt(np.outer(psi, psi))
     off_diagonal = ~np.eye(8, dtype=bool)
@@ -281,7 +283,7 @@ def test_a_subset_does_not_overweight_cells_that_lack_a_modality():
 
 def test_strata_share_the_places_equally():
     strata = np.repeat([0, 1, 2], [5, 100, 1000])
-    chosen = spread_evenly(strata, 65, np.random.default_rng(0))
+    chosen = pick(np.arange(len(strata)), 65, np.random.default_rng(0), strata)
     assert np.bincount(strata[chosen]).tolist() == [5, 30, 30]
     assert (np.diff(chosen) > 0).all()
 

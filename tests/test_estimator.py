@@ -120,7 +120,7 @@ def test_warnings_and_bad_parameters(cells):
 
 
 def test_progress_bar_appears_on_long_fits(cells, capsys, monkeypatch):
-    monkeypatch.setattr("mufactor._model.solver.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("mufactor._fit.solver.PROGRESS_DELAY", 0)
     mf.FactorModel(3, progress=False).fit(cells[0])
     assert capsys.readouterr().err == ""
     mf.FactorModel(3).fit(cells[0])

@@ -11,7 +11,7 @@ from mufactor._model.families import Noise
 
 NOISE = Noise(np.array([0.3, 0.8, 1.5]), np.array([3.0, 5.0, 9.0]))
 FAMILIES = {name: kind() for name, kind in families.FAMILIES.items()}
-FAMILIES["censored"] = families.CensoredGaussian(np.array([-0.5, 0, -np.inf]), np.array([1, np.inf, 0.5]))
+FAMILIES["censored"] = families.FAMILIES["censored"](np.array([-0.5, 0, -np.inf]), np.array([1, np.inf, 0.5]))
 
 
 def log_density(name, y, eta, psi, df=None, lower=-np.inf, upper=np.inf):

@@ -288,7 +288,9 @@ class TestAfterTheFit:
         own = mf.get.loadings(data["rna"])
         fitted(data, modalities="adt")
         assert mf.get.residuals(data["rna"]).shape == (400, own.shape[1])
-        fitted(data)
+        with pytest.raises(ValueError, match=r"fit of its own.*key_added"):
+            fitted(data)
+        fitted(data, key_added="joint")
         pd.testing.assert_frame_equal(mf.get.loadings(data["rna"]), own)
 
     def test_copy_and_key_added(self, expected, mdata):

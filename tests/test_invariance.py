@@ -8,8 +8,8 @@ from helpers import read_kang
 from scipy import stats
 
 import mufactor as mf
-from mufactor._stats.deviations import Deviations, Units
-from mufactor._stats.group_differences import group_differences, moderate
+from mufactor._compare.deviations import Deviations, Units
+from mufactor._compare.group_differences import group_differences, moderate
 
 FEATURES = {"rna": 45, "adt": 12}
 SHIFTED = ["rna1", "rna4", "rna7"]

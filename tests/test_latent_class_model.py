@@ -9,9 +9,9 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 from sklearn.utils.estimator_checks import check_estimator
 
-from mufactor._stats.latent_class_model import LatentClassModel
-from mufactor._stats.mixture_cells import Cells, Densities
-from mufactor._stats.mixture_search import prune
+from mufactor._classes.cells import Cells, Densities
+from mufactor._classes.estimator import LatentClassModel
+from mufactor._classes.search import prune
 
 
 def simulate(seed=0, **options):

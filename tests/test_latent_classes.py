@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 
 import mufactor as mf
-from mufactor._scverse.classes import read_measurements
+from mufactor._scverse.classes import ScoredCells, read_measurements
 from mufactor._scverse.stored import Stored
 
 SLOTS = ("X_factor_adjusted", "factor_class_probs")
@@ -58,7 +58,10 @@ def test_measurements_are_the_least_squares_scores():
     mdata = simulate_mixture(n_cells=600, missing=0.3)
     mdata.obs["age"] = np.random.default_rng(0).normal(size=600) + 3 * mdata["rna"].X[:, 0]
     mf.tl.factor(mdata, 6, donor_key="donor", latent_covariates="~ age")
-    found, model = read_measurements(Stored(mdata, "factor"), pd.DataFrame(), None)[0], mf.get.model(mdata)
+    found, model = (
+        read_measurements(ScoredCells.of(Stored(mdata, "factor")), pd.DataFrame(), None)[0],
+        mf.get.model(mdata),
+    )
     complete = ~mdata.obs["lacks"].to_numpy()
     values = np.hstack([mdata[name][mdata.obs_names[complete]].X for name in model.modalities_])
     values = values - model.mean_ - model.donor_effects_[mdata.obs["donor"].cat.codes[complete]]
@@ -189,7 +192,7 @@ def test_refusals_change_nothing(fitted):
         with pytest.raises((KeyError, ValueError), match=message):
             mf.tl.latent_classes(mdata, 2, batch_key=name)
     mdata.obs["donor"] = mdata.obs["donor"].cat.rename_categories({"0": "other"})
-    with pytest.raises(ValueError, match="Restore the labels"):
+    with pytest.raises(ValueError, match="the donor in 'donor' has changed"):
         mf.tl.latent_classes(mdata, 2)
     np.testing.assert_array_equal(mdata.obsm["factor_class_probs"], fitted.obsm["factor_class_probs"])
 

@@ -15,7 +15,8 @@ from distributed import Client, LocalCluster
 from scipy import sparse
 
 import mufactor as mf
-from mufactor._model import blocks, cluster
+from mufactor._data import blocks
+from mufactor._data import dask as cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr")
 OPTIONS = {"n_factors": 3, "donor_key": "donor", "covariates": "~ depth"}

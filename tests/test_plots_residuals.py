@@ -8,7 +8,8 @@ from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 import mufactor as mf
-from mufactor._stats import residual_profiles as profiles
+from mufactor._checks import residual_profiles as profiles
+from mufactor._util.subsample import pick, top_up
 
 SIZES = {"rna": 40, "adt": 12}
 RESIDUAL_PLOTS = ["qq", "residuals_vs_fitted", "scale_location", "residuals_by_donor"]
@@ -144,9 +145,10 @@ def test_rare_large_residuals_name_no_feature():
 def test_small_groups_and_rare_modalities_are_not_lost_in_the_subset():
     groups = np.repeat([0, 1, 2, -1], [5000, 300, 4, 100])
     observed = np.column_stack([np.ones(len(groups), dtype=bool), np.arange(len(groups)) < 10])
-    cells = profiles.choose_cells(observed[:, :1], 204, groups, np.random.default_rng(0))
+    cells = pick(np.flatnonzero(groups >= 0), 204, np.random.default_rng(0), groups)
     assert np.bincount(groups[cells]).tolist() == [100, 100, 4]
-    assert observed[profiles.choose_cells(observed, 100, None, np.random.default_rng(0)), 1].sum() == 10
+    assert observed[cells, 1].sum() < 10
+    assert observed[top_up(cells, observed, 25, np.random.default_rng(0)), 1].sum() == 10
 
 
 def test_group_summaries_match_pandas():

@@ -5,16 +5,17 @@ import numpy as np
 from scipy import stats
 
 import mufactor as mf
-from mufactor._model.families import Noise, Poisson
-from mufactor._model.prediction import Prediction
+from mufactor._model.families import Noise
+from mufactor._model.families.counts import Poisson
 from mufactor._model.problem import Modality
+from mufactor._posterior.prediction import Prediction
 
 
 def test_the_cdf_matches_dense_integration():
     rng, shape = np.random.default_rng(0), (200, 2)
     mean = rng.uniform(-1, 8, shape)
     values = rng.poisson(np.exp(mean)).astype(float)
-    modality = Modality("X", slice(0, 2), np.arange(2), Poisson(), np.zeros(2), np.ones(2), False)
+    modality = Modality("X", slice(0, 2), Poisson(), np.zeros(2), np.ones(2), np.ones(2), np.ones(2, dtype=bool))
     # At a posterior's mean the gradient is no larger than the prior's pull.
     mean = np.where(values > 5, np.log(np.maximum(values, 1)) + 3 * rng.standard_normal(shape) / (values + 10), mean)
     variance = 1 / (np.exp(mean) * 1.02 + 10)

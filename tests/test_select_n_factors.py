@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import mufactor as mf
-from mufactor._stats import selection
+from mufactor._checks import n_factors as selection
 
 
 def simulate(**options):
@@ -89,7 +89,7 @@ def test_too_few_candidates_are_reported_and_the_table_survives_a_fit_and_a_file
         ([1, 2.5], {}, "Each candidate"),
         ([0, 1], {}, "at least one factor"),
         ([2, 400], {}, "can identify"),
-        ([1, 2], {"key_added": "x"}, "`key`"),
+        ([1, 2], {"copy": True}, "No fit is stored"),
         ([1, 2], {"donor": "donor"}, "donor"),
     ],
 )

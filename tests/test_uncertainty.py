@@ -7,8 +7,8 @@ from scipy import stats
 from scipy.linalg import orthogonal_procrustes
 
 import mufactor as mf
-from mufactor._stats.folds import deal
-from mufactor._stats.resampling import Scheme, align, matched_congruence
+from mufactor._checks.resampling import Scheme, matched_congruence, turn_onto
+from mufactor._util.grouping import deal
 
 
 def fitted(n_factors=2, design=None, **options):
@@ -52,7 +52,7 @@ def test_alignment_undoes_any_change_of_basis(seed):
     basis[1:, 1:] = stats.ortho_group.rvs(3, random_state=rng) * rng.uniform(0.5, 2, 3)
     inverse = np.linalg.inv(basis)
     np.testing.assert_allclose(
-        align(target @ basis, inverse @ covariance @ inverse.T, target, covariance, 1), target, atol=1e-8
+        turn_onto(target @ basis, inverse @ covariance @ inverse.T, target, covariance, 1), target, atol=1e-8
     )
     np.testing.assert_allclose(matched_congruence(target, -target[:, [0, 3, 1, 2]], 1), 1)
 

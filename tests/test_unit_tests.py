@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, optimize, stats
 
-from mufactor._stats.comparisons import Method, compare, compare_all, with_qvalues
-from mufactor._stats.unit_design import UnitDesign
-from mufactor._stats.unit_model import UnitModel
-from mufactor._stats.units import Units
+from mufactor._compare.design import UnitDesign
+from mufactor._compare.hypothesis_tests import Method, compare, compare_all, with_qvalues
+from mufactor._compare.regression import UnitModel
+from mufactor._compare.units import Units
 
 T, PERMUTATION = Method.of("t"), Method.of("permutation")
 

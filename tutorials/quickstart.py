@@ -11,11 +11,13 @@ import logging
 import warnings
 from pathlib import Path
 
+import anndata
 import matplotlib
 import mudata
 import numpy as np
-import scanpy as sc
 from scipy import sparse
+from sklearn.preprocessing import normalize
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 import mufactor as mf
 
@@ -25,7 +27,7 @@ matplotlib.use("Agg")
 def read(path):
     if path is None:
         return mf.datasets.simulate(3000, {"rna": 1000, "adt": 30}, n_factors=6, likelihood="negative_binomial")
-    return mudata.read_h5mu(path) if path.suffix == ".h5mu" else mudata.MuData({"rna": sc.read_h5ad(path)})
+    return mudata.read_h5mu(path) if path.suffix == ".h5mu" else mudata.MuData({"rna": anndata.read_h5ad(path)})
 
 
 def preprocess(adata):
@@ -41,10 +43,12 @@ def preprocess(adata):
         counts = adata.to_df().to_numpy()
         adata.X = np.log1p(counts / np.exp(np.log1p(counts).mean(axis=1, keepdims=True)))
         return
-    sc.pp.normalize_total(adata)
-    sc.pp.log1p(adata)
+    # With scanpy these steps are `normalize_total`, `log1p` and `highly_variable_genes`.
+    counts = sparse.csr_matrix(adata.X)
+    adata.X = (normalize(counts, norm="l1") * np.median(np.ravel(counts.sum(axis=1)))).log1p()
     if adata.n_vars > 2000:
-        sc.pp.highly_variable_genes(adata, n_top_genes=2000)
+        _, variance = mean_variance_axis(adata.X, axis=0)
+        adata.var["highly_variable"] = variance >= np.sort(variance)[-2000]
 
 
 def main():

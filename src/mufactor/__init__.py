@@ -3,11 +3,11 @@
 from importlib.metadata import version
 
 from . import datasets, get, pl, tl
-from ._model.estimator import FactorModel
+from ._classes.estimator import LatentClassModel
+from ._estimator import FactorModel
 from ._model.families import Censored
-from ._model.structure import IdentificationWarning
+from ._model.identification import IdentificationWarning
 from ._report import report
-from ._stats.latent_class_model import LatentClassModel
 
 __all__ = [
     "Censored",

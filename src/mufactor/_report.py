@@ -18,11 +18,14 @@ import pandas as pd
 
 from . import pl
 from ._scverse.container import Data
+from ._scverse.diagnosis import CheckRequest, run_checks
+from ._scverse.results import current_results, load_result, result_names
+from ._scverse.selection import load_selection
 from ._scverse.stored import Stored
-from .pl._features import Features
-from .tl import _diagnose
+from ._store.keys import DIAGNOSTICS
+from .pl._features import DrawnFeatures
 
-Block: TypeAlias = dict[str, Any]
+Item: TypeAlias = dict[str, Any]
 
 MOST_ROWS, FOLDED_ROWS = 1000, 25
 MOST_PANELS = 16
@@ -90,11 +93,11 @@ def report(
 
 class _Page:
     def __init__(self, stored: Stored, gene_symbols: str | None, rng: int | np.random.Generator | None) -> None:
-        self.stored, self.model, self.record = stored, stored.model, stored.record
-        self.features, self.rng = Features(stored, None, gene_symbols), rng
+        self.stored, self.fit = stored, stored.fit
+        self.features, self.rng = DrawnFeatures(stored, None, gene_symbols), rng
         self.symbols: dict[str, Any] = {"gene_symbols": gene_symbols}
 
-    def sections(self) -> dict[str, Callable[[], Iterator[Block]]]:
+    def sections(self) -> dict[str, Callable[[], Iterator[Item]]]:
         return {
             "Design": self.design,
             "Factors": self.factors,
@@ -106,38 +109,40 @@ class _Page:
         }
 
     def summary(self) -> str:
-        effects, n_donors = self.model.fit_.effects, len(self.model.donors_)
+        effects, n_donors = self.fit.effects, len(self.fit.donors)
         source = f" in {len(effects.sample_sizes):,} samples" * effects.has_samples
         source += f" from {n_donors:,} donors" * effects.has_donors
-        n_factors, n_fitted, n_cells = self.model.n_components_, effects.sample_sizes.sum(), len(self.stored.cells)
+        n_factors, n_fitted, n_cells = self.fit.n_factors, self.fit.n_cells, len(self.stored.cells)
         factors = f"{n_factors} factor{'s' * (n_factors > 1)} of {len(self.features.places):,} features"
         if self.stored.is_projection:
             return f"{n_cells:,} cells, projected onto {factors} that were fitted to other cells."
         subset = f" This object holds {n_cells:,} of those cells." * bool(n_cells != n_fitted)
         return f"{factors}, fitted to {n_fitted:,} cells{source}.{subset}"
 
-    def design(self) -> Iterator[Block]:
-        model, params = self.model, self.record["params"]
-        modalities = model.fit_.layout.schema.modalities
+    def design(self) -> Iterator[Item]:
+        fit, params = self.fit, self.stored.fields.get("params")
+        modalities = fit.schema.modalities
         rows = [
-            (own.name, own.likelihood, cells, len(own.used), len(own.names))
+            (own.name, own.likelihood, cells, len(own.fitted), len(own.names))
             for own, cells in zip(modalities, self.stored.observed.sum(axis=0), strict=True)
         ]
-        if not model.converged_:
+        if not fit.converged:
             yield _note("The fit did not converge, so all that follows is provisional. Raise max_iter.")
         columns = ["modality", "likelihood", "cells", "features fitted", "features in all"]
         yield _table("Modalities", pd.DataFrame(rows, columns=columns))
         settings = {name: _setting(params[name]) for name in SETTINGS if name in params}
-        settings |= {model.objective_: f"{model.log_likelihood_:,.1f}", "steps": str(model.n_iter_)}
+        settings |= {fit.objective_name: f"{fit.log_likelihood:,.1f}", "steps": str(fit.n_steps)}
         shown = [(name, value) for name, value in settings.items() if value]
         yield _table("The fit", pd.DataFrame(shown, columns=["setting", "value"]))
         yield self.figure(pl.overview, "Which cells have which modalities. Grey is missing.")
 
-    def factors(self) -> Iterator[Block]:
+    def factors(self) -> Iterator[Item]:
         names = self.stored.factor_names
         table = pd.DataFrame({"factor": names, "top features": [self._top_features(k) for k in range(len(names))]})
-        if "uncertainty" in self.record:
-            table = table.join(self.record["uncertainty"]["stability"][["stability", "stable"]], on="factor")
+        resampled = result_names(self.stored, "uncertainty")[-1:]
+        for name in resampled:
+            stability = load_result(self.stored, "uncertainty", name).value["stability"]
+            table = table.join(stability[["stability", "stable"]], on="factor")
         yield _table("The largest standardised loadings. (−) marks a negative one", table, fold=False)
         yield self.figure(pl.variance_explained, "The share of each modality's variance that each term accounts for.")
         yield self.figure(pl.loadings_heatmap, "Each factor's top features, on all factors.", **self.symbols)
@@ -148,62 +153,91 @@ class _Page:
         yield self.figure(pl.covariate_association, "Factors against obs columns, one at a time. This is no test.")
         if "X_umap" in self.stored.container.data.obsm:
             yield self.figure(pl.embedding, "The UMAP, coloured by the first factors.", names[:MOST_PANELS])
-        if "uncertainty" in self.record:
-            yield self.figure(pl.stability, "How well each factor would repeat in other donors.")
+        for name in resampled:
+            yield self.figure(pl.stability, "How well each factor would repeat in other donors.", key_added=name)
 
-    def checks(self) -> Iterator[Block]:
+    def checks(self) -> Iterator[Item]:
+        latest = current_results(self.stored, "diagnose")[-1:]
         try:
-            results = self.record
-            if "diagnostics" not in results:
-                results = _diagnose.run_checks(self.stored, **self.symbols, rng=self.rng)
+            if latest:
+                table = load_result(self.stored, "diagnose", latest[0]).value
+            else:
+                table = run_checks(self.stored, CheckRequest(**self.symbols, rng=self.rng))[DIAGNOSTICS]
         except ValueError as error:
             yield _note(f"The checks can't be run. {error}")
             return
-        table = results["diagnostics"].reset_index()
+        table = table.reset_index()
         cases = [table["flagged"], table["value"].isna(), table["low_power"]]
         table["result"] = np.select(cases, ["flagged", "not run", "low power"], "passed")
         caption = "A check is flagged when a discrepancy is both large enough to matter and beyond chance"
         yield _table(caption, table[["check", "result", "value", "threshold", "statistic", "advice"]], table["flagged"])
         caption = "If the model is right, residuals follow the grey lines."
         yield self.figure(pl.diagnostics, caption, **self.symbols, rng=self.rng)
-        if "residual_correlation" in self.record:
-            yield self.figure(pl.residual_correlation, "Correlations that the factors leave.", **self.symbols)
-        if "predictive_check" in self.record:
-            yield self.figure(pl.predictive_check, "Statistics of the data against simulations from the fit.")
+        for name in latest:
+            caption = "Correlations that the factors leave."
+            yield self.figure(pl.residual_correlation, caption, **self.symbols, key_added=name)
+        yield from self._each("predictive_check", self._predictive_check)
 
-    def selection(self) -> Iterator[Block]:
-        table = self.stored.container.data.uns.get(self.stored.keys.selection)
-        if table is not None:
-            yield self.figure(pl.n_factors, "The candidates by each criterion.")
-            yield _table("Candidates", table.drop(columns="note").reset_index(), table["recommended"])
+    def _predictive_check(self, name: str, _: Any) -> Iterator[Item]:
+        caption = "Statistics of the data against simulations from the fit."
+        yield self.figure(pl.predictive_check, caption, key_added=name)
 
-    def tests(self) -> Iterator[Block]:
-        if (tests := self.record.get("associations")) is not None:
-            yield from _tests(tests, "factors")
-            drawn = tests["table"].dropna(subset="estimate").filter(["term", "group"])
-            if 0 < len(drawn.drop_duplicates()) <= MOST_PANELS:
-                yield self.figure(pl.associations, "Estimates and 95% intervals.")
-
-    def invariance(self) -> Iterator[Block]:
-        if (tables := self.record.get("invariance")) is None:
+    def selection(self) -> Iterator[Item]:
+        try:
+            table = load_selection(self.stored.container, self.stored.keys.selection)
+        except KeyError:
             return
+        except ValueError as error:
+            yield _note(str(error))
+            return
+        yield self.figure(pl.n_factors, "The candidates by each criterion.")
+        yield _table(
+            "Candidates", table.drop(columns=["note", "n_cells"], errors="ignore").reset_index(), table["recommended"]
+        )
+
+    def tests(self) -> Iterator[Item]:
+        return self._each("associate", self._test)
+
+    def _test(self, name: str, test: Any) -> Iterator[Item]:
+        yield from _tests(test, "factors")
+        drawn = test["table"].dropna(subset="estimate").filter(["term", "group"])
+        if 0 < len(drawn.drop_duplicates()) <= MOST_PANELS:
+            yield self.figure(pl.associations, "Estimates and 95% intervals.", key_added=name)
+
+    def invariance(self) -> Iterator[Item]:
+        return self._each("invariance", self._invariance)
+
+    def _invariance(self, name: str, tables: Any) -> Iterator[Item]:
         caption = f"Features that behave differently between the groups of {tables['groupby']}."
-        yield self.figure(pl.invariance, caption, **self.symbols)
+        yield self.figure(pl.invariance, caption, **self.symbols, key_added=name)
         for kind in ("loadings", "intercepts", "residual_variances"):
             table = tables[kind].set_axis(self.features.labels.rename("feature")).reset_index()
             flagged = table[table["flagged"]].sort_values("pvalue").drop(columns="flagged")
             yield _table(f"{len(flagged):,} features flagged for their {kind.replace('_', ' ')}", flagged)
 
-    def classes(self) -> Iterator[Block]:
-        if (classes := self.record.get("latent_classes")) is None:
-            return
-        yield self.figure(pl.class_profiles, "Each class's mean on the factors.")
-        if self.model.fit_.effects.has_donors:
-            yield self.figure(pl.composition, "Each donor's shares of the classes.")
-        if "composition" in classes:
-            yield from _tests(classes["composition"], "classes")
+    def classes(self) -> Iterator[Item]:
+        yield from self._each("latent_classes", self._classes)
+        yield from self._each("associate_composition", lambda _, test: _tests(test, "classes"))
 
-    def figure(self, plot: Callable[..., Any], caption: str, *arguments: Any, **options: Any) -> Block:
+    def _classes(self, name: str, _: Any) -> Iterator[Item]:
+        yield self.figure(pl.class_profiles, "Each class's mean on the factors.", key_added=name)
+        if self.fit.has_donors:
+            yield self.figure(pl.composition, "Each donor's shares of the classes.", key_added=name)
+
+    def _each(self, tool: str, show: Callable[[str, Any], Iterator[Item]]) -> Iterator[Item]:
+        """Show each of a tool's stored results, or why it isn't one of these cells."""
+        names = result_names(self.stored, tool)
+        for name in names:
+            try:
+                result = load_result(self.stored, tool, name)
+            except ValueError as error:
+                yield _note(str(error))
+                continue
+            if len(names) > 1:
+                yield _note(f"Stored as {name!r}.", alert=False)
+            yield from show(name, result.value)
+
+    def figure(self, plot: Callable[..., Any], caption: str, *arguments: Any, **options: Any) -> Item:
         try:
             figure = plot(self.stored.container.data, *arguments, **options, key=self.stored.keys.uns, return_fig=True)
         except (KeyError, ValueError) as error:
@@ -220,7 +254,7 @@ class _Page:
         return ", ".join(f"{labels[i]}{' (−)' * bool(values[i] < 0)}" for i in self.features.top(factor, N_TOP))
 
 
-def _tests(tests: Mapping[str, Any], subject: str) -> Iterator[Block]:
+def _tests(tests: Mapping[str, Any], subject: str) -> Iterator[Item]:
     """Show a test's tables. What all rows share is said once."""
     table = tests["table"].drop(columns="top_features", errors="ignore")
     about = table.filter(["design", "unit", "scale", "n_donors"])
@@ -238,11 +272,11 @@ def _tests(tests: Mapping[str, Any], subject: str) -> Iterator[Block]:
         yield _table("Not tested", tests["skipped"])
 
 
-def _note(text: str, alert: bool = True) -> Block:
+def _note(text: str, alert: bool = True) -> Item:
     return {"kind": "note", "text": text, "alert": alert}
 
 
-def _table(caption: str, table: pd.DataFrame, marked: Any = None, fold: bool = True) -> Block:
+def _table(caption: str, table: pd.DataFrame, marked: Any = None, fold: bool = True) -> Item:
     """Format a table, without its empty columns. `marked` says which rows to highlight."""
     flags = np.zeros(len(table), dtype=bool) if marked is None else marked
     if len(table) > MOST_ROWS:

@@ -1,1 +1,1 @@
-"""The model: arrays in, arrays out."""
+"""What the model is, with no algorithm."""

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .formula import Encoder, columns_of, dependent_columns
-from .hierarchy import Hierarchy, mean_by
-from .labels import listing, unknown
+from .._util.formula import Encoder, columns_of
+from .._util.grouping import mean_by
+from .._util.linalg import dependent_columns
+from .._util.messages import listing, unknown
+from .levels import Hierarchy
 
 LATENT = -1
 

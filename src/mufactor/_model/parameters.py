@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import packed
+from .._util import linalg
 from .families import Noise
 
 FEATURE_FIELDS = ("loadings", "coefficients", "dispersion", "df", "donor_variance", "sample_variance")
@@ -52,7 +52,7 @@ class Parameters:
     def change_basis(self, basis: np.ndarray) -> Parameters:
         """Describe the same model by new latent variables, with `old = basis @ new`."""
         inverse = np.linalg.inv(basis)
-        covariances = {name: packed.symmetric(inverse @ getattr(self, name) @ inverse.T) for name in _COVARIANCES}
+        covariances = {name: linalg.symmetric(inverse @ getattr(self, name) @ inverse.T) for name in _COVARIANCES}
         slopes = {"loadings": self.loadings @ basis, "latent_coefficients": inverse @ self.latent_coefficients}
         return replace(self, **slopes, **covariances)
 
@@ -62,7 +62,7 @@ class Parameters:
             self.loadings,
             self.coefficients,
             self.latent_coefficients,
-            *(packed.root(getattr(self, name)) for name in _COVARIANCES),
+            *(linalg.root(getattr(self, name)) for name in _COVARIANCES),
             np.log(self.dispersion),
             np.log(self.df),
             np.sqrt(self.donor_variance),

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import matrices
-from .blocks import Blocks
-from .families import Family, Gaussian
-from .hierarchy import Hierarchy, constant_within
-from .profile import Ranges
+from .._data import matrices
+from .._data.blocks import Blocks
+from .._data.moments import Ranges
+from .._util.grouping import constant_within, cross
+from .families import Family, Link
+from .levels import Hierarchy
 
 
 class Modality(NamedTuple):
-    """One modality's share of the stacked features. A value `y` is modelled as `(y - center) / scale`."""
+    """One modality's share of the fitted features. A value `y` is modelled as `(y - center) / scale`."""
 
     name: str
     features: slice
-    columns: np.ndarray
-    """Where these features stand among all of the modality's, fitted or not."""
     family: Family
     center: np.ndarray
     scale: np.ndarray
-    has_gaps: bool
+    mean: np.ndarray
+    """Each feature's mean in the fitted data."""
+    present: np.ndarray
+    """Which features these data have. The others count as unobserved in every cell."""
+    has_gaps: bool = False
+    """Whether cells that have the modality lack some values of the present features."""
     ranges: Ranges | None = None
     """Of the values at hand, unless no cell has any."""
 
@@ -36,24 +41,27 @@ class Modality(NamedTuple):
     @property
     def count_size(self) -> float:
         """The cube root of the mean cubed count."""
-        if self.ranges is None or not self.family.discrete:
+        if self.ranges is None or not self.family.is_discrete:
             return 0.0
         return float(np.cbrt(self.ranges.cubes.sum() / self.ranges.count.sum()))
 
     @property
     def is_exact(self) -> bool:
-        """Whether the exact solver can take it."""
-        return type(self.family) is Gaussian and not self.has_gaps
+        """Whether the exact engine can take it."""
+        return self.family.is_conjugate and not self.has_gaps
 
     def times(self, matrix: matrices.Matrix, weights: np.ndarray) -> np.ndarray:
-        """Multiply the standardised values by `weights`, without densifying them."""
+        """Multiply the standardised values by `weights`, without densifying them. Absent features need zero weights."""
         scaled = weights / self.scale[:, None]
         return matrices.times(matrix, scaled) - self.center @ scaled
 
     def standardise(self, matrix: matrices.Matrix, dtype: type = np.float64) -> np.ndarray:
+        """Make a dense tile of the values as the family sees them, with NaN for absent features."""
         values = matrices.to_dense(matrix)
-        if not self.family.discrete:
+        if self.family.link is Link.IDENTITY:
             values = (values - self.center) / self.scale
+        if not self.present.all():
+            values = np.where(self.present, values, np.nan)
         return values.astype(dtype, copy=False)
 
 
@@ -114,9 +122,23 @@ class Problem:
         return np.concatenate([modality.scale for modality in self.modalities])
 
     @cached_property
-    def discrete(self) -> np.ndarray:
-        """Which features are counts or binary."""
-        return np.array([modality.family.discrete for modality in self.modalities])[self.modality_of_feature]
+    def present(self) -> np.ndarray:
+        """Which of the fitted features these data have."""
+        return np.concatenate([modality.present for modality in self.modalities])
+
+    def by_feature(self, trait: Callable[[Family], Any]) -> np.ndarray:
+        """Give each feature a trait of its family."""
+        return np.array([trait(modality.family) for modality in self.modalities])[self.modality_of_feature]
+
+    @cached_property
+    def has_curved_link(self) -> np.ndarray:
+        """Which features' η is a log or a logit. Such a scale has natural units, and long steps on it overshoot."""
+        return self.by_feature(lambda family: family.link is not Link.IDENTITY)
+
+    @cached_property
+    def has_variance(self) -> np.ndarray:
+        """Which features' dispersion is a variance ψ."""
+        return self.by_feature(lambda family: family.dispersion_is_variance)
 
     @cached_property
     def of_donors(self) -> np.ndarray:
@@ -131,7 +153,5 @@ class Problem:
     @cached_property
     def patterns(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct rows of `observed`, and each cell's."""
-        codes = np.zeros(self.n_cells, dtype=np.intp)
-        for column in self.observed.T:
-            _, first, codes = np.unique(2 * codes + column, return_index=True, return_inverse=True)
-        return self.observed[first], codes
+        patterns = cross(*self.observed.T)
+        return self.observed[patterns.first_row], patterns.of_row

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from . import packed
-from .matrices import tiles
+from .._util import linalg
+from .._util.grouping import tiles
 from .structure import Structure
 
-ROTATIONS = ("varimax", "promax", None)
 WEAK_COMMUNALITY = 0.1
 
 
@@ -53,9 +52,9 @@ def _cubes(rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     size = rows.shape[1]
     if 8 * len(rows) < size**3:
         return lambda rotation: rows.T @ ((rotated := rows @ rotation) * rotated * rotated)
-    pairs = (packed.outer(rows[own]) for own in tiles(len(rows), size**2))
-    moments = sum(outer @ outer.T for outer in pairs) * packed.multiplicity(size).T
-    return lambda rotation: np.einsum("kij,jk->ik", packed.unpack(moments @ packed.outer(rotation.T)), rotation)
+    pairs = (linalg.outer(rows[own]) for own in tiles(len(rows), size**2))
+    moments = sum(outer @ outer.T for outer in pairs) * linalg.multiplicity(size).T
+    return lambda rotation: np.einsum("kij,jk->ik", linalg.unpack(moments @ linalg.outer(rotation.T)), rotation)
 
 
 def _promax(loadings: np.ndarray, power: int = 4) -> np.ndarray:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from . import packed
-from .hierarchy import Hierarchy
+from .._util import linalg
+from .levels import Hierarchy
 from .parameters import Parameters
 
 
@@ -15,7 +15,7 @@ def draw_latent(
     """Draw new donors, samples and cells. Return the cells' latent columns and the samples' offsets."""
 
     def correlated(n_units: int, covariance: np.ndarray) -> np.ndarray:
-        return rng.standard_normal((n_units, len(covariance))) @ packed.root(covariance)
+        return rng.standard_normal((n_units, len(covariance))) @ linalg.root(covariance)
 
     def independent(n_units: int, variance: np.ndarray) -> np.ndarray:
         return rng.standard_normal((n_units, len(variance))) * np.sqrt(variance)

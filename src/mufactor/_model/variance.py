@@ -42,10 +42,10 @@ def components(
         ]
         return (np.vstack(products) * right).sum(axis=1)
 
-    is_gaussian = np.array([m.family.name in ("gaussian", "censored") for m in problem.modalities])[
-        problem.modality_of_feature
-    ]
-    noise = np.where(is_gaussian, parameters.dispersion, 1 / np.maximum(weight, 1e-12))
+    noise = np.empty(problem.n_features)
+    for modality in problem.modalities:
+        features = modality.features
+        noise[features] = modality.family.noise_on_link_scale(parameters.dispersion[features], weight[features])
     correlation = parameters.cell_covariance[factors, factors] - np.eye(structure.n_factors)
     return own, {
         "shared": form(loadings, correlation) + 2 * of_design(parameters.coefficients, latent),

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 from functools import cached_property
 from numbers import Integral
 
 import numpy as np
-import pandas as pd
 from sklearn.utils import check_scalar
 
-from .._model.inputs import Aligned
-from .._model.posterior import Posterior
-from .._model.schema import Metadata
-from .._stats.residual_sample import MOST_ENTRIES, enough_cells, spread_evenly
-from .stored import Stored, take_cells
-
-logger = logging.getLogger("mufactor")
+from .._checks.residuals import MOST_ENTRIES, enough_cells
+from .._posterior.cells import Posterior
+from .._util.grouping import cross
+from .._util.messages import logger
+from .._util.subsample import pick
+from .fitted_data import FittedData
+from .stored import Stored
 
 
 class CellSample:
@@ -25,10 +23,12 @@ class CellSample:
     def __init__(self, stored: Stored, max_cells: int | None, rng: np.random.Generator) -> None:
         if max_cells is not None:
             check_scalar(max_cells, "max_cells", Integral, min_val=50)
-        self.stored, (self._inputs, self._metadata) = stored, stored.inputs()
-        self.n_features, self.is_exact = int(stored.model.used_features_.sum()), stored.model.fit_.is_exact
+        self.stored = stored
+        self.data = FittedData(stored)
+        self._strata = cross(*stored.observed.T, stored.hierarchy.sample_of_cell).of_row
         # Other families cost far more for each entry.
-        self.cells = self.choose(max_cells or enough_cells(self.n_features, MOST_ENTRIES // (2 - self.is_exact)), rng)
+        entries = MOST_ENTRIES if stored.fit.is_exact else MOST_ENTRIES // 2
+        self.cells = self.choose(max_cells or enough_cells(len(stored.fit.features), entries), rng)
         if len(self.cells) < len(stored.cells):
             logger.info(
                 "Checking %d of %d cells, drawn equally from each donor or sample. `max_cells` sets their number.",
@@ -36,14 +36,8 @@ class CellSample:
                 len(stored.cells),
             )
 
-    @cached_property
-    def _strata(self) -> np.ndarray:
-        hierarchy = self.stored.model.fit_.hierarchy_of(len(self.stored.cells), self._metadata)
-        table = pd.DataFrame(self.stored.observed).assign(sample=hierarchy.sample_of_cell)
-        return table.groupby(list(table)).ngroup().to_numpy()
-
     def choose(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        return spread_evenly(self._strata, size, rng)
+        return pick(np.arange(len(self._strata)), size, rng, self._strata)
 
     @property
     def weights(self) -> np.ndarray:
@@ -51,16 +45,6 @@ class CellSample:
         chosen = self._strata[self.cells]
         return np.bincount(self._strata)[chosen] / np.bincount(chosen)[chosen]
 
-    def data(self, cells: np.ndarray) -> tuple[dict[str, Aligned], Metadata, np.ndarray]:
-        """Take some cells' input and stored scores."""
-        return *take_cells(self._inputs, self._metadata, cells), self.stored.scores[cells]
-
     @cached_property
     def posterior(self) -> Posterior:
-        inputs, metadata, scores = self.data(self.cells)
-        return self.stored.checked_posterior(inputs, metadata, scores, self.stored.variances[self.cells])
-
-    def labels(self, gene_symbols: str | None) -> np.ndarray:
-        """Label the fitted features, in the order of the posterior's problem."""
-        positions = self.stored.model.fit_.layout.schema.positions(self.posterior.problem)
-        return self.stored.fitted_labels(None, gene_symbols)[1].to_numpy(dtype=object)[positions]
+        return self.data.posterior(self.cells)

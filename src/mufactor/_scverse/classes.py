@@ -1,120 +1,130 @@
-"""Read what latent classes are fitted to, and store and read them back."""
+"""Read what latent classes are fitted to, and store them and read them back."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import entr
+from scipy import special
 
-from .._model import packed
-from .._model.hierarchy import mean_by
-from .._model.labels import as_categorical
-from .._model.schema import Metadata
-from .._model.state import flatten, rebuild
-from .._stats.class_fit import Annotations, ClassFit
-from .._stats.mixing import Alignment
-from .._stats.score_errors import Measurements, measure
-from . import reading, writing
+from .._classes.fit import Annotations
+from .._classes.measurements import Measurements, measure
+from .._fit.result import FitResult
+from .._model.levels import Hierarchy
+from .._store.classes import Classes, read_classes
+from .._store.keys import ClassKeys, Slots
+from .._util.grouping import cross, mean_by
+from .._util.labels import as_categorical, complete_labels
 from .container import Container
+from .results import load_result
+from .slots import CellResults
 from .stored import Stored
+from .transaction import Transaction
 
-RECORD = "latent_classes"
 
+class ScoredCells(NamedTuple):
+    """Cells as a fit or a projection leaves them."""
 
-@dataclass(frozen=True)
-class Classes:
-    """All that is needed to carry classes and the embedding to other cells."""
-
-    fit: ClassFit
-    alignment: Alignment
-    batch_keys: list[str]
-    sample_key: str | None
+    fit: FitResult
+    results: CellResults
+    hierarchy: Hierarchy
+    covariates: pd.DataFrame | None
 
     @classmethod
-    def load(cls, stored: Stored) -> Classes | None:
-        return rebuild(cls, stored.record[RECORD]["model"]) if RECORD in stored.record else None
+    def of(cls, stored: Stored) -> ScoredCells:
+        covariates = None if stored.fit.options.latent_covariates is None else stored.covariates
+        return cls(stored.fit, stored.cell_results, stored.hierarchy, covariates)
 
 
 def read_batch(container: Container, key: str) -> pd.Categorical:
     """Read a column of labels."""
-    labels = as_categorical(container.column(key))
-    if n_missing := int(labels.isna().sum()):
-        raise ValueError(f"{n_missing} cells have no {key!r}. Label them, or leave them out.")
-    return labels
+    return complete_labels(container.column(key), len(container.cells), repr(key))
 
 
 def read_measurements(
-    stored: Stored, batches: pd.DataFrame, sample_key: str | None
+    cells: ScoredCells, batches: pd.DataFrame, sample_key: str | None
 ) -> tuple[Measurements, Annotations]:
-    """Read the stored scores as unbiased measurements, with their labels. `sample_key` may be one of the `batches`."""
-    fit, scores, observed = stored.model.fit_, stored.scores, stored.observed
-    effects, size = fit.effects, scores.shape[1]
-    donors = stored.labels("donor") if effects.has_donors else None
-    samples = stored.labels("sample") if effects.has_samples else None
-    hierarchy = fit.hierarchy_of(len(scores), Metadata(donors, samples))
+    """Read the scores as unbiased measurements, with their labels. `sample_key` may be one of the `batches`."""
+    fit, (scores, variances, observed), hierarchy, covariates = cells
+    effects = fit.effects
+    factors = np.s_[: fit.n_factors]
     sample = effects.match(hierarchy)[1][hierarchy.sample_of_cell]
-    if (sample < 0).any():
-        raise ValueError("Some cells' donor or sample isn't one that was fitted. Restore the labels, or fit again.")
-    prior_means = effects.location[sample, :size]
-    if stored.model.latent_covariates is not None:
-        prior_means += _design(stored, observed) @ fit.parameters.latent_coefficients[:size].T
-    shared = mean_by(effects.sample_of_group, np.einsum("gkk->gk", effects.group_covariance), len(effects.location))
-    measurements = measure(fit, scores, prior_means, stored.variances - shared[sample, :size], observed)
-    if donors is not None and samples is not None and sample_key in batches:
+    prior_means = effects.location[sample, factors]
+    if fit.options.latent_covariates is not None:
+        # With no modality marked as observed, only the factors' own covariates are required.
+        design = fit.schema.design.encode(covariates, fit.modality_names, np.zeros_like(observed))
+        prior_means += np.nan_to_num(design) @ fit.parameters.latent_coefficients[factors].T
+    group_variances = np.einsum("gkk->gk", effects.group_covariance)
+    shared_variances = mean_by(effects.sample_of_group, group_variances, len(effects.location))
+    measurements = measure(fit, scores, prior_means, variances - shared_variances[sample, factors], observed)
+
+    donors = _cell_labels(hierarchy.donor_labels, hierarchy.donor_of_cell) if fit.has_donors else None
+    samples = _cell_labels(hierarchy.sample_labels, hierarchy.sample_of_cell) if fit.has_samples else None
+    if donors is None:
+        donors, samples = samples, None
+    elif samples is not None and sample_key in batches:
         # The same sample label in two donors means two samples.
         names = hierarchy.donor_labels[hierarchy.donor_of_sample] + ": " + hierarchy.sample_labels
         batches = batches.assign(**{str(sample_key): names[hierarchy.sample_of_cell]})
-    elif donors is not None and samples is not None:
-        of_samples = effects.location - effects.donor_location[effects.donor_of_sample]
-        measurements = measurements._replace(sample_effects=of_samples[sample, :size])
-    groups, samples = (samples, None) if donors is None else (donors, samples)
-    return measurements, Annotations(groups, samples, batches, measurements.errors, measurements.error_index)
+    elif samples is not None:
+        sample_effects = effects.location - effects.donor_location[effects.donor_of_sample]
+        measurements = measurements._replace(sample_effects=sample_effects[sample, factors])
+    return measurements, Annotations(donors, samples, batches, measurements.errors, measurements.error_index)
 
 
-def embedding_scale(stored: Stored) -> np.ndarray:
-    """Find the matrix that takes scores to `X_factor_scaled`."""
-    loadings = stored.model.standardized_components_
-    return packed.root(loadings @ loadings.T)
+def _cell_labels(labels: np.ndarray, codes: np.ndarray) -> pd.Categorical:
+    return pd.Categorical(labels)[codes]
 
 
-def write_classes(stored: Stored, classes: Classes, probabilities: np.ndarray, embedding: np.ndarray) -> None:
-    """Store classes, in place of any earlier ones and of what was derived from them."""
-    fit, keys, names = classes.fit, stored.keys, [f"Class{c + 1}" for c in range(probabilities.shape[1])]
-    means = fit.basis.centre + fit.mixture.means @ fit.basis.inverse
-    record = {
-        "means": pd.DataFrame(means.T, stored.factor_names, names),  # Files can't hold a column named "a/b".
-        "weights": fit.mixture.weights,
-        "n_supported": fit.n_supported,
-        "n_empty": fit.n_empty,
-        "n_coincident": fit.n_coincident,
-        "converged": fit.converged,
-        "model": flatten(classes),
-    }
-    obs: dict[str, Any] = {
-        keys.latent_class: pd.Categorical.from_codes(probabilities.argmax(axis=1), names),
-        keys.class_entropy: entr(probabilities).sum(axis=1),
-    }
-    data = writing.writable(stored.container.data)
-    obsm = {keys.class_probabilities: probabilities, keys.adjusted: embedding}
-    writing.write_cells(data, stored.cells, obsm=obsm, obs=obs)
-    for name in keys.by_slot()["uns"]:
-        data.uns.pop(name, None)
-    stored.save(RECORD, record)
+def class_slots(keys: ClassKeys) -> Slots:
+    return {"obs": [keys.label, keys.entropy], "obsm": [keys.probabilities, keys.embedding]}
 
 
-def read_probabilities(stored: Stored) -> pd.DataFrame:
-    """Label the stored class probabilities."""
-    names = list(stored.load(RECORD, "latent_classes")["means"].columns)
-    if stored.keys.class_probabilities not in stored.container.data.obsm:
-        raise KeyError(f"obsm[{stored.keys.class_probabilities!r}] is gone. Run `mf.tl.latent_classes` again.")
-    return pd.DataFrame(stored.obsm(stored.keys.class_probabilities), stored.cells, names)
+def stage_classes(
+    transaction: Transaction, keys: ClassKeys, names: list[str], probabilities: np.ndarray, embedding: np.ndarray
+) -> None:
+    """Prepare to write each cell's class and its place in the embedding."""
+    transaction.put_cells("obs", keys.label, pd.Categorical.from_codes(probabilities.argmax(axis=1), names))
+    transaction.put_cells("obs", keys.entropy, special.entr(probabilities).sum(axis=1))
+    transaction.put_cells("obsm", keys.probabilities, probabilities)
+    transaction.put_cells("obsm", keys.embedding, embedding)
 
 
-def _design(stored: Stored, observed: np.ndarray) -> np.ndarray:
-    schema, arguments = stored.model.fit_.layout.schema, {**stored.arguments, "size_factor_key": None}
-    present = {name: own for name, own in stored.arguments["modalities"].items() if own in stored.container.modalities}
-    obs = reading.read_metadata(stored.container, present, arguments, stored.model.get_params()).obs
-    return np.nan_to_num(schema.design.encode(obs, schema.names, observed & [name in present for name in schema.names]))
+def load_classes(stored: Stored, name: str) -> Classes:
+    load_result(stored, "latent_classes", name)
+    return read_classes(stored.fields.group(name))
+
+
+def read_probabilities(stored: Stored, name: str) -> pd.DataFrame:
+    """Label the stored class probabilities, with the names that the user may have given the classes."""
+    classes = load_classes(stored, name)
+    keys = stored.keys.classes(name)
+    probabilities = stored.obsm(keys.probabilities)
+    is_whole = probabilities.shape[1:] == (len(classes.names),) and (probabilities >= 0).all()
+    if not is_whole or not np.allclose(probabilities.sum(axis=1), 1, atol=1e-4):
+        raise ValueError(
+            f"obsm[{keys.probabilities!r}] no longer holds each cell's probabilities. Run `mf.tl.latent_classes` again."
+        )
+    return pd.DataFrame(probabilities, stored.cells, class_names(stored, name, classes))
+
+
+def class_names(stored: Stored, name: str, classes: Classes) -> list[str]:
+    """Follow classes that were renamed in `obs`. Cells that were moved to another class are refused."""
+    keys = stored.keys.classes(name)
+    data = stored.container.data
+    if keys.label not in data.obs or keys.probabilities not in data.obsm:
+        return classes.names
+    labels = as_categorical(data.obs[keys.label])
+    probabilities = np.asarray(data.obsm[keys.probabilities])
+    has_class = np.isfinite(probabilities).all(axis=1)
+    likeliest = probabilities[has_class].argmax(axis=1)
+    pairs = cross(likeliest, labels.codes[has_class]).first_row
+    renamed = dict(zip(likeliest[pairs].tolist(), labels[has_class][pairs], strict=True))
+    names = [renamed.get(index, default) for index, default in enumerate(classes.names)]
+    if len(renamed) < len(pairs) or len(set(names)) < len(names) or pd.isna(names).any():
+        raise ValueError(
+            f"obs[{keys.label!r}] has been edited beyond renaming its classes, and no longer agrees with "
+            f"obsm[{keys.probabilities!r}]. Keep your labels in another column, and run `mf.tl.latent_classes` again."
+        )
+    return names

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
-from .._model.inputs import SINGLE
-from .._model.labels import as_categorical, listing, unknown
+from .._data.inputs import SINGLE
+from .._util.labels import as_categorical, match
+from .._util.messages import listing, unknown
 
 Data: TypeAlias = AnnData | MuData
 
@@ -41,9 +42,10 @@ class Container:
     @cached_property
     def cells(self) -> pd.Index:
         """The cells as `update()` would leave them, though perhaps in another order."""
-        own, names = self.data.obs_names, [modality.obs_names for modality in self.modalities.values()]
-        if all(index.equals(own) for index in names):
-            return own
+        listed = self.data.obs_names
+        names = [modality.obs_names for modality in self.modalities.values()]
+        if all(index.equals(listed) for index in names):
+            return listed
         for name, index in zip(self.modalities, names, strict=True):
             if index.has_duplicates:
                 raise ValueError(
@@ -51,7 +53,11 @@ class Container:
                     "cells can't be matched with the others'. Make them unique, for example with the sample's name."
                 )
         union = names[0].append(names[1:]).unique()
-        return own if len(own) == len(union) and union.isin(own).all() else union
+        return listed if len(listed) == len(union) and union.isin(listed).all() else union
+
+    def part(self, name: str | None) -> Data:
+        """Find a modality, or the object itself for `None`."""
+        return self.data if name is None else self.modality(name)
 
     def rows(self, name: str) -> np.ndarray:
         """Find each cell's row in a modality, or -1."""
@@ -59,18 +65,39 @@ class Container:
         return np.arange(len(index)) if index.equals(self.cells) else index.get_indexer(self.cells)
 
     @cached_property
-    def own_rows(self) -> np.ndarray:
+    def table_rows(self) -> np.ndarray:
         """Each cell's row in the object's own `obs` and `obsm`, or -1."""
-        own = self.data.obs_names
-        if own.equals(self.cells):
-            return np.arange(len(own))
-        rows = own.get_indexer(self.cells) if own.is_unique else np.full(len(self.cells), -1)
+        names = self.data.obs_names
+        if names.equals(self.cells):
+            return np.arange(len(names))
+        rows = names.get_indexer(self.cells) if names.is_unique else np.full(len(self.cells), -1)
         for name, modality in self.modalities.items():
-            old = np.ravel(self.data.obsmap.get(name, [])).astype(np.intp)
-            if (old > 0).sum() == modality.n_obs and not modality.obs_names.isin(own).any():
-                # The cells were renamed, so the old map still holds.
-                rows[self.cells.get_indexer(modality.obs_names)[old[old > 0] - 1]] = np.flatnonzero(old > 0)
+            cells = self.cells.get_indexer(modality.obs_names)
+            rows[cells] = _following_renames(rows[cells], self.data.obsmap.get(name))
         return rows
+
+    def var_rows(self, name: str) -> np.ndarray:
+        """Find each of a modality's features in the MuData's own `var`, or -1."""
+        if self.data.axis == -1:
+            rows = match(self.modalities[name].var_names, self.data.var_names)
+        else:
+            first, *others = (modality.var_names for modality in self.modalities.values())
+            stacked = first.append(others)
+            is_current = stacked.equals(self.data.var_names)
+            of_all = np.arange(len(stacked)) if is_current else match(stacked, self.data.var_names)
+            stops = np.cumsum([modality.n_vars for modality in self.modalities.values()])
+            rows = np.split(of_all, stops[:-1])[list(self.modalities).index(name)]
+        return _following_renames(rows, self.data.varmap.get(name))
+
+    @property
+    def has_renamed(self) -> bool:
+        """Whether modalities have renamed cells or features that the MuData still has under their old names."""
+        if not self.is_multimodal:
+            return False
+        pairs = [(self.cells, self.data.obs_names, self.table_rows)]
+        for name, modality in self.modalities.items():
+            pairs.append((modality.var_names, self.data.var_names, self.var_rows(name)))
+        return any(not new[rows >= 0].equals(old[rows[rows >= 0]]) for new, old, rows in pairs)
 
     def column(self, key: str, *, prefer: str | None = None, strict: bool = False) -> pd.Series:
         """Find an `obs` column for all cells, wherever it is kept. Cells without a value get a missing one.
@@ -102,7 +129,7 @@ class Container:
 
     def obs(self) -> pd.DataFrame:
         """Copy the object's own `obs`, with the columns that only one of its modalities has."""
-        table = self.data.obs.reset_index(drop=True).reindex(self.own_rows).set_axis(self.cells)
+        table = self.data.obs.reset_index(drop=True).reindex(self.table_rows).set_axis(self.cells)
         names = Counter(name for modality in self.modalities.values() for name in modality.obs if name not in table)
         return pd.concat([table, self.table(name for name, count in names.items() if count == 1)], axis=1)
 
@@ -110,13 +137,15 @@ class Container:
         """Copy the object's own `obsm` arrays whose names start with `X_`."""
         arrays = {name: values for name, values in self.data.obsm.items() if name.startswith("X_")}
         return {
-            name: np.asarray(values)[self.own_rows] for name, values in arrays.items() if isinstance(values, np.ndarray)
+            name: np.asarray(values)[self.table_rows]
+            for name, values in arrays.items()
+            if isinstance(values, np.ndarray)
         }
 
     def column_names(self) -> list[str]:
         """Name the columns that `column` can find."""
-        own = (name for modality in self.modalities.values() for name in modality.obs)
-        return list(dict.fromkeys([*self.data.obs, *own]))
+        of_modalities = (name for modality in self.modalities.values() for name in modality.obs)
+        return list(dict.fromkeys([*self.data.obs, *of_modalities]))
 
     def _sources(self, key: str) -> Iterator[tuple[str | None, pd.Series]]:
         def aligned(values: pd.Series, rows: np.ndarray) -> pd.Series:
@@ -126,12 +155,26 @@ class Container:
         if self.is_multimodal and named in self.modalities and bare in self.modalities[named].obs:
             yield named, aligned(self.modalities[named].obs[bare], self.rows(named))
         elif key in self.data.obs:
-            yield None, aligned(self.data.obs[key], self.own_rows)
+            yield None, aligned(self.data.obs[key], self.table_rows)
         for name, modality in self.modalities.items() if self.is_multimodal else ():
             if key in modality.obs:
                 yield name, aligned(modality.obs[key], self.rows(name))
             elif f"{name}:{key}" in self.data.obs:
-                yield name, aligned(self.data.obs[f"{name}:{key}"], self.own_rows)
+                yield name, aligned(self.data.obs[f"{name}:{key}"], self.table_rows)
+
+
+def _following_renames(rows_by_name: np.ndarray, old_map: Any) -> np.ndarray:
+    """Where names no longer match, use the MuData's last map of a modality, if all other names confirm it."""
+    if old_map is None or (rows_by_name >= 0).all():
+        return rows_by_name
+    # The map gives each of the MuData's rows its row in the modality, from 1, or 0 for none.
+    places = np.ravel(old_map).astype(np.intp) - 1
+    mapped_rows = np.flatnonzero(places >= 0)
+    if len(mapped_rows) != len(rows_by_name):
+        return rows_by_name
+    rows = mapped_rows[np.argsort(places[mapped_rows])]
+    is_confirmed = ((rows == rows_by_name) | (rows_by_name < 0)).all()
+    return rows if is_confirmed else rows_by_name
 
 
 def _agree(first: pd.Series, second: pd.Series, up_to_names: bool) -> bool:

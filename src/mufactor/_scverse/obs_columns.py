@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 
-from .._model.formula import columns_of
-from .._model.labels import as_categorical, listing
-from .._model.schema import by_modality
+from .._util.formula import columns_of
+from .._util.labels import as_categorical, by_modality, is_number
+from .._util.messages import listing
 from .stored import Stored
 
 DEPTH = re.compile(
@@ -25,14 +25,10 @@ TECHNICAL = re.compile(
 MOST_LEVELS, MOST_WHOLE_NUMBERS = 500, 50
 
 
-def as_names(keys: str | Iterable[str] | None) -> list[str]:
-    return [] if keys is None else [keys] if isinstance(keys, str) else list(dict.fromkeys(keys))
-
-
 def all_columns(stored: Stored) -> dict[str, pd.Series]:
     """Read every column once. One on which the modalities disagree comes as `modality:column` for each."""
     container, found = stored.container, {}
-    derived = stored.keys.by_slot()["obs"]
+    derived = {name for result in stored.index.values() for name in result.slots.get("obs", ())}
     for name in container.column_names():
         owner, _, bare = str(name).partition(":")
         is_copy = container.is_multimodal and owner in container.modalities and bare in container.modalities[owner].obs
@@ -48,18 +44,18 @@ def all_columns(stored: Stored) -> dict[str, pd.Series]:
 
 def modelled(stored: Stored) -> set[str]:
     """Name the columns that the model has a term for in every modality."""
-    model, keys = stored.model, (stored.arguments["donor_key"], stored.arguments["sample_key"])
-    formulas = by_modality(model.covariates, list(model.modalities_), None).values()
-    names = set.intersection(*(set(columns_of(formula) if formula else ()) for formula in formulas))
-    return names | {*(columns_of(model.latent_covariates) if model.latent_covariates else ()), *filter(None, keys)}
+
+    def columns(formula: str | None) -> set[str]:
+        return set(columns_of(formula)) if formula else set()
+
+    options = stored.fit.options
+    formulas = by_modality(options.covariates, stored.fit.modality_names, None).values()
+    levels = filter(None, (stored.origin.donor_key, stored.origin.sample_key))
+    return set.intersection(*map(columns, formulas)) | columns(options.latent_covariates) | set(levels)
 
 
 def depth_columns(columns: Mapping[str, pd.Series]) -> dict[str, pd.Series]:
     return {name: values for name, values in columns.items() if DEPTH.search(name) and is_number(values)}
-
-
-def is_number(values: pd.Series) -> bool:
-    return pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
 
 
 def as_numbers(columns: Mapping[str, pd.Series], cells: np.ndarray) -> pd.DataFrame:

@@ -1,58 +1,29 @@
-"""Read matrices and annotations into what `FactorModel` takes."""
+"""Read an object's matrices and annotations as a model's `Observations`."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._model.families import Censored
-from .._model.formula import columns_of
-from .._model.gene_sets import as_pairs, as_sets
-from .._model.inputs import Aligned, align
-from .._model.labels import unknown
-from .._model.schema import Metadata, by_modality
+from .._data.inputs import Aligned, Observations, align
+from .._model.options import Options
+from .._store.record import Origin
+from .._util.formula import columns_of
+from .._util.labels import as_categorical
+from .._util.messages import unknown
 from .container import Container
-
-logger = logging.getLogger("mufactor")
-
-
-class _WherePresent(str):
-    """A column name that a modality is allowed to lack."""
-
-
-HIGHLY_VARIABLE = _WherePresent("highly_variable")
-
-
-def choose_modalities(container: Container, wanted: str | Iterable[str] | None, layer: Any) -> dict[str, str | None]:
-    """Find the modalities to fit, in alphabetical order, each with its layer."""
-    layers = by_modality(layer, list(container.modalities), None)
-    names = sorted(container.modalities if wanted is None else {wanted} if isinstance(wanted, str) else set(wanted))
-    for name in list(names):
-        modality = container.modality(name)
-        if (
-            wanted is None
-            and container.is_multimodal
-            and (modality.n_vars == 0 or (modality.X is None and layers[name] not in _layers(modality)))
-        ):
-            logger.info("Skipping modality %r, which has no matrix.", name)
-            names.remove(name)
-    if not names:
-        raise ValueError("There is no modality with a matrix to fit.")
-    return {name: layers[name] for name in names}
 
 
 def read_modality(container: Container, name: str, layer: str | None, **details: Any) -> Aligned:
     """Point at a modality's matrix."""
     modality, rows = container.modality(name), container.rows(name)
-    if layer is not None and layer not in _layers(modality):
-        raise KeyError(
-            f"In modality {name!r}: {unknown('layer', layer, _layers(modality))} A dict gives each modality its own."
-        )
+    if layer is not None and layer not in layer_names(modality):
+        problem = unknown("layer", layer, layer_names(modality))
+        raise KeyError(f"In modality {name!r}: {problem} A dict gives each modality its own.")
     matrix = modality.X if layer is None else modality.layers[layer]
     if matrix is None or modality.n_vars == 0:
         raise ValueError(f"Modality {name!r} has no matrix. Name a layer, or leave the modality out.")
@@ -81,103 +52,52 @@ def check_var_column(container: Container, key: str | None) -> None:
         raise KeyError(unknown("var column", key, columns))
 
 
-def read_masks(container: Container, names: list[str], mask_var: Any) -> dict[str, np.ndarray | None]:
-    """Find the features to fit. One column name applies to the modalities that have it."""
-    requests = by_modality(mask_var, list(container.modalities), HIGHLY_VARIABLE)
-    is_shared = isinstance(mask_var, str) and any(mask_var in container.modality(name).var for name in names)
-    return {name: _mask(container, name, _WherePresent(mask_var) if is_shared else requests[name]) for name in names}
-
-
-def _mask(container: Container, name: str, request: Any) -> np.ndarray | None:
-    modality, values = container.modality(name), request
-    if isinstance(request, str):
-        values = modality.var.get(request)
-        if values is None and not isinstance(request, _WherePresent):
-            shared = container.data.var
-            if request not in shared or not shared.index.is_unique:
-                raise KeyError(f"In modality {name!r}: {unknown('var column', request, modality.var)}")
-            values = shared[request].reindex(modality.var_names)
-    if values is None:
-        return None
-    flags = pd.Series(np.asarray(values, dtype=object))
-    if len(flags) != modality.n_vars or not flags.dropna().isin([True, False]).all():
-        raise ValueError(f"`mask_var` must be True or False for each of the {modality.n_vars} features of {name!r}.")
-    return flags.isin([True]).to_numpy()
-
-
-def read_metadata(
-    container: Container, modalities: Mapping[str, str], params: Mapping[str, Any], options: Mapping[str, Any]
-) -> Metadata:
-    """Read labels, covariates and size factors. `modalities` maps the model's names to the object's."""
-    groups, samples = [
-        None if key is None else container.column(key, strict=True)
-        for key in (params["donor_key"], params["sample_key"])
-    ]
-    covariates = options["covariates"]
-    columns: dict[str, Any] = {}
-    for formula in (options["latent_covariates"], None if isinstance(covariates, Mapping) else covariates):
-        columns |= {key: container.column(key).array for key in (columns_of(formula) if formula is not None else ())}
-    for name, formula in covariates.items() if isinstance(covariates, Mapping) else ():
-        for key in columns_of(formula) if formula is not None else ():
-            if name in modalities or key in container.data.obs:
-                columns[f"{name}:{key}"] = container.column(key, prefer=modalities.get(name)).array
-    keys = params["size_factor_key"]
-    sizes = {}
-    for name, own in modalities.items():
-        size: Any = keys.get(name) if isinstance(keys, Mapping) else keys
-        is_column = size is not None and size is not False
-        sizes[name] = container.column(size, prefer=own).to_numpy(dtype=float, na_value=np.nan) if is_column else size
-    return Metadata(groups, samples, pd.DataFrame(columns, index=pd.RangeIndex(len(container.cells))), sizes)
-
-
-def only_for(container: Container, names: list[str], value: Any) -> Any:
-    """Drop the entries of a dict by modality that are for modalities left out of the fit."""
-    if not isinstance(value, Mapping):
-        return value
-    by_modality(value, list(container.modalities), None)
-    return {name: item for name, item in value.items() if name in names}
-
-
-def resolve_limits(container: Container, names: list[str], likelihood: Any) -> Any:
-    """Replace the names of `var` columns in `Censored` by their values."""
-
-    def resolve(name: str, limit: Any) -> Any:
-        var = container.modality(name).var
-        if isinstance(limit, str) and limit not in var:
-            raise KeyError(f"In modality {name!r}: {unknown('var column', limit, var)}")
-        if isinstance(limit, pd.Series) and not limit.index.equals(var.index):
-            return limit.reindex(var.index).to_numpy(dtype=float)
-        return var[limit].to_numpy(dtype=float, na_value=np.nan) if isinstance(limit, str) else limit
-
-    requests = by_modality(only_for(container, names, likelihood), names, "auto")
-    censored = {
-        name: Censored(resolve(name, request.lower), resolve(name, request.upper))
-        for name, request in requests.items()
-        if isinstance(request, Censored)
-    }
-    return requests | censored if censored else only_for(container, names, likelihood)
-
-
-def resolve_symbols(
-    container: Container, names: list[str], gene_symbols: str, programs: Any, links: Any
-) -> tuple[Any, Any]:
-    """Rewrite programs and links, which use symbols, with the features' own names."""
-    check_var_column(container, gene_symbols)
-    features: dict[Any, list[str]] = {}
-    for name in names:
-        modality = container.modality(name)
-        for symbol, feature in zip(feature_names(modality, gene_symbols), feature_names(modality), strict=True):
-            for key in (symbol, f"{name}:{symbol}"):
-                features.setdefault(key, []).append(f"{name}:{feature.removeprefix(f'{name}:')}")
-    pairs = as_pairs(links)
-    if repeated := [symbol for pair in pairs for symbol in pair if len(features.get(symbol, ())) > 1]:
-        raise ValueError(f"Several features have the symbol {repeated[0]!r}. Write 'modality:symbol', or use the name.")
-    sets = {
-        name: [f for symbol in symbols for f in features.get(symbol, [symbol])]
-        for name, symbols in as_sets(programs).items()
-    }
-    return sets or None, [[features.get(symbol, [symbol])[0] for symbol in pair] for pair in pairs] or None
-
-
-def _layers(modality: AnnData) -> list[str]:
+def layer_names(modality: AnnData) -> list[str]:
     return [name for name in modality.layers if name is not None]
+
+
+def read_observations(
+    container: Container, modalities: dict[str, Aligned], origin: Origin, options: Options
+) -> Observations:
+    """Add the labels, covariates and size factors that `origin` and the formulas name."""
+    size_factors = {}
+    for name, object_name in origin.modalities.items():
+        request: Any = origin.size_factor_key
+        if isinstance(request, Mapping):
+            request = request.get(name)
+        if request is None or request is False:
+            size_factors[name] = request
+        else:
+            size_factors[name] = container.column(request, prefer=object_name).to_numpy(dtype=float, na_value=np.nan)
+    return Observations(
+        modalities,
+        donors=read_labels(container, origin.donor_key),
+        samples=read_labels(container, origin.sample_key),
+        obs=read_covariates(container, origin, options),
+        size_factors=size_factors,
+    )
+
+
+def read_labels(container: Container, key: str | None) -> pd.Categorical | None:
+    """Read a column of donors or samples, on which the modalities must agree."""
+    return None if key is None else as_categorical(container.column(key, strict=True))
+
+
+def read_covariates(container: Container, origin: Origin, options: Options) -> pd.DataFrame:
+    """Read the formulas' columns. Those of a modality's own formula are named `"modality:column"`."""
+    shared = [options.latent_covariates]
+    of_modalities: Mapping[str, str] = {}
+    if isinstance(options.covariates, Mapping):
+        of_modalities = options.covariates
+    else:
+        shared.append(options.covariates)
+    columns = {}
+    for formula in filter(None, shared):
+        for key in columns_of(formula):
+            columns[key] = container.column(key).array
+    for name, formula in of_modalities.items():
+        object_name = origin.modalities.get(name)
+        for key in columns_of(formula) if formula else ():
+            if object_name in container.modalities or key in container.data.obs:
+                columns[f"{name}:{key}"] = container.column(key, prefer=object_name).array
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(container.cells)))

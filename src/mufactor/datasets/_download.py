@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pooch
-import rdata
 from anndata import AnnData
 from mudata import MuData
 
@@ -17,6 +15,8 @@ CACHE_VARIABLE = "MUFACTOR_DATA_DIR"
 
 def fetch(repository: str, commit: str, path: str, sha256: str) -> Path:
     """Find a file of a GitHub repository in the cache, or download it there. Its checksum must match."""
+    import pooch  # Only the loaders need it.
+
     name, url = Path(path).name, f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
     cache = pooch.create(pooch.os_cache("mufactor"), "", env=CACHE_VARIABLE, registry={name: sha256}, urls={name: url})
     try:
@@ -32,6 +32,8 @@ def fetch(repository: str, commit: str, path: str, sha256: str) -> Path:
 
 def read_r_object(path: Path) -> Any:
     """Read the one object of an `.rda` file. Bioconductor's classes come as their plain slots."""
+    import rdata  # It loads xarray, which only the loaders need.
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Missing constructor for R class")
         (value,) = rdata.read_rda(path).values()

@@ -9,10 +9,10 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from .._model.families import FAMILIES, Noise
-from .._model.labels import unknown
-from .._model.matrices import tiles
-from .._model.schema import by_modality
+from .._model.families import FAMILIES, Link, Noise, simple_families
+from .._util.grouping import tiles
+from .._util.labels import by_modality
+from .._util.messages import unknown
 
 
 def simulate(
@@ -119,21 +119,21 @@ def _modality(
     sample: np.ndarray,
     rng: np.random.Generator,
 ) -> AnnData:
-    if likelihood not in (choices := FAMILIES.keys() - {"censored"}):
+    if likelihood not in (choices := simple_families()):
         raise ValueError(unknown("likelihood", likelihood, sorted(choices)))
     family, n_features = FAMILIES[likelihood](), len(loadings)
     mean, psi = rng.normal(size=n_features), rng.uniform(0.5, 1.5, n_features)
-    log_size = rng.normal(0, 0.3 * family.discrete, len(scores))
-    if family.discrete:
+    log_size = rng.normal(0, 0.3 * family.takes_size_factors, len(scores))
+    if family.link is not Link.IDENTITY:
         mean, psi = mean + np.log(level), 0.3 * psi * family.has_dispersion
     pieces: list[Any] = []
     for cells in tiles(len(scores), n_features):
         eta = mean + scores[cells] @ loadings.T + offsets[sample[cells]] + log_size[cells, None]
         values = family.sample(eta, Noise(psi, np.full(n_features, 4.0)), rng).astype(np.float32)
-        pieces.append(sparse.csr_matrix(values) if family.discrete else values)
+        pieces.append(sparse.csr_matrix(values) if family.is_discrete else values)
     var = pd.DataFrame({"true_mean": mean, "true_psi": psi}, index=[f"{name}{i + 1}" for i in range(n_features)])
-    matrix = sparse.vstack(pieces, format="csr") if family.discrete else np.vstack(pieces)
+    matrix = sparse.vstack(pieces, format="csr") if family.is_discrete else np.vstack(pieces)
     modality = AnnData(matrix, var=var, varm={"true_loadings": loadings})
-    if family.discrete:
+    if family.takes_size_factors:
         modality.obs["true_size_factor"] = np.exp(log_size)
     return modality

@@ -1,6 +1,8 @@
 """Labelled tables from a stored fit. Nothing is written."""
 
+from ._associations import associations
 from ._coefficients import coefficients
+from ._diagnostics import diagnostics
 from ._donor_scores import donor_scores
 from ._loadings import loadings
 from ._model import model
@@ -10,7 +12,9 @@ from ._scores import scores
 from ._variance_explained import variance_explained
 
 __all__ = [
+    "associations",
     "coefficients",
+    "diagnostics",
     "donor_scores",
     "loadings",
     "model",

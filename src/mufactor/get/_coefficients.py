@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import pandas as pd
 
+from .._fit.estimates import Estimates
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 
@@ -31,9 +32,6 @@ def coefficients(
     ['condition[T.treated]']
     """
     stored = Stored(data, key)
-    model = stored.model
-    return (
-        model.latent_coefficients_
-        if latent
-        else stored.relabel(model.coefficients_[model.used_features_], gene_symbols)
-    )
+    if latent:
+        return Estimates(stored.fit).latent_coefficients
+    return Estimates(stored.fit).coefficients.set_axis(stored.features(gene_symbols).index)

@@ -3,9 +3,10 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from .._model.hierarchy import mean_by
 from .._scverse.container import Data
+from .._scverse.replicates import read_replicates
 from .._scverse.stored import Stored
+from .._util.grouping import mean_by
 
 
 def donor_scores(data: Data, *, variance: bool = False, key: str = "factor") -> pd.DataFrame:
@@ -31,16 +32,16 @@ def donor_scores(data: Data, *, variance: bool = False, key: str = "factor") -> 
     (6, 3)
     """
     stored = Stored(data, key)
-    effects, layout = stored.model.fit_.effects, stored.model.fit_.layout
-    if effects.has_donors:
+    fit = stored.fit
+    if fit.has_donors:
+        stored.provenance.check_labels()
+        effects = fit.effects
         values = np.einsum("jkk->jk", effects.donor_score_covariance) if variance else effects.donor_scores
-        columns = [*layout.factor_names, *layout.donor_factor_names]
-        return pd.DataFrame(
-            np.delete(values, layout.structure.links, axis=1), pd.Index(effects.donor_labels, name="donor"), columns
-        )
-    if (donors := stored.labels("donor")) is None:
+        return pd.DataFrame(values[:, fit.structure.scored], pd.Index(fit.donors, name="donor"), fit.score_names)
+    if stored.origin.donor_key is None:
         raise ValueError("This fit has no donors. Fit again with `donor_key`.")
     # The donor terms were dropped, so the cells' errors are independent.
+    donors = read_replicates(stored, donor_key=None, independent=False)
     values = stored.variances / np.bincount(donors.codes)[donors.codes, None] if variance else stored.scores
-    means = mean_by(donors.codes.astype(np.intp), values, len(donors.categories))
-    return pd.DataFrame(means, donors.categories.rename("donor"), stored.factor_names)
+    means = mean_by(donors.codes, values, len(donors.names))
+    return pd.DataFrame(means, donors.names.rename("donor"), fit.factor_names)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from .._fit.estimates import Estimates
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 
@@ -43,10 +44,10 @@ def loadings(
     (3, 30)
     """
     stored = Stored(data, key)
-    model, layout = stored.model, stored.model.fit_.layout
-    values = model.donor_components_ if donor_factors else model.components_
-    values = values / np.sqrt(model.feature_variance_) if standardized else values
-    features, labels = stored.fitted_labels(modality, gene_symbols)
-    return pd.DataFrame(
-        values[:, features], layout.donor_factor_names if donor_factors else layout.factor_names, labels
-    )
+    estimates = Estimates(stored.fit)
+    values = estimates.donor_loadings if donor_factors else estimates.loadings
+    if standardized:
+        values = values / np.sqrt(estimates.total_variance)[:, None]
+    features, labels = stored.features(gene_symbols).choose(modality)
+    names = stored.fit.donor_factor_names if donor_factors else stored.fit.factor_names
+    return pd.DataFrame(values[features].T, names, labels)

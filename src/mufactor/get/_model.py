@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from .._model.estimator import FactorModel
+from .._estimator import FactorModel
+from .._estimator.model import estimator_of
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 
@@ -18,4 +19,4 @@ def model(data: Data, *, key: str = "factor") -> FactorModel:
     >>> mf.get.model(mdata).modalities_
     {'adt': slice(0, 30, None), 'rna': slice(30, 330, None)}
     """
-    return Stored(data, key).model
+    return estimator_of(Stored(data, key).fit)

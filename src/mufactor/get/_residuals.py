@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from .._model.labels import unknown
-from .._model.prediction import Prediction
+from .._posterior.entries import gather
+from .._posterior.prediction import Prediction
 from .._scverse.container import Data
+from .._scverse.fitted_data import FittedData
 from .._scverse.stored import Stored
-from .._stats.entries import gather
+from .._util.messages import unknown
 
 KINDS = ("quantile", "response", "fitted")
 
@@ -36,7 +37,7 @@ def residuals(
     modality
         One modality. By default all, side by side.
     features
-        Some of the modality's fitted features. By default all.
+        Some of the fitted features. By default all.
     kind
         `"quantile"` residuals are standard normal if the model is right, and randomised for counts and censored
         values. `"response"` is the value less its prediction, and `"fitted"` is that prediction.
@@ -58,20 +59,15 @@ def residuals(
     if kind not in KINDS:
         raise ValueError(unknown("kind", kind, KINDS))
     stored = Stored(data, key)
-    everything = modality is None and features is None
-    picked = [
-        stored.used_features(name, features, gene_symbols)
-        for name in (stored.model.modalities_ if everything else [modality])
-    ]
-    compute, posterior = partial(_compute, kind, int(np.random.default_rng(rng).integers(2**32))), stored.posterior()
-    values = np.hstack([gather(posterior, name, columns, compute)[0] for name, columns, _ in picked])
-    return pd.DataFrame(
-        values, stored.cells, stored.fitted_labels(None, gene_symbols)[1] if everything else picked[0][2]
-    )
+    chosen, labels = stored.features(gene_symbols).choose(modality, features)
+    seed = int(np.random.default_rng(rng).integers(2**32))
+    (values,) = gather(FittedData(stored).posterior(), chosen, partial(_compute, kind, seed))
+    return pd.DataFrame(values, stored.cells, labels)
 
 
 def _compute(kind: str, seed: int, prediction: Prediction) -> list[np.ndarray]:
     if kind == "quantile":
         return [prediction.residuals(seed)]
-    fitted, values = prediction.expected(left_out=True)[0], prediction.raw_values
+    fitted, _ = prediction.expected(left_out=True)
+    values = prediction.raw_values
     return [values - fitted if kind == "response" else np.where(np.isnan(values), np.nan, fitted)]

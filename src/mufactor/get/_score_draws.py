@@ -5,9 +5,11 @@ from numbers import Integral
 import numpy as np
 from sklearn.utils import check_scalar
 
-from .._model import memory
+from .._fit.inference import infer
 from .._scverse.container import Data
+from .._scverse.fitted_data import FittedData
 from .._scverse.stored import Stored
+from .._util.memory import require_memory
 
 
 def score_draws(
@@ -53,11 +55,11 @@ def score_draws(
     check_scalar(n_draws, "n_draws", Integral, min_val=1)
     stored = Stored(data, key)
     scores = stored.scores
-    memory.require(
+    require_memory(
         8 * (n_draws + 4) * scores.size, "This many draws", "Take fewer at a time, each time with another `rng`."
     )
     # Reusing the fitted donor effects would treat them as known, and lose the error that a donor's cells share.
-    posterior = stored.model._infer(*stored.inputs(), reuse=False, start=scores)
+    posterior = infer(stored.fit, FittedData(stored).observations, reuse=False, start=scores)
     draws = posterior.draw_errors(n_draws, scores.shape[1], np.random.default_rng(rng))
     draws += scores
     return draws

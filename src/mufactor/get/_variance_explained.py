@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import pandas as pd
 
-from .._model.labels import unknown
+from .._fit.estimates import Estimates
 from .._scverse.container import Data
 from .._scverse.stored import Stored
+from .._util.messages import unknown
 
 
 def variance_explained(
@@ -39,5 +40,5 @@ def variance_explained(
     if by not in ("modality", "feature"):
         raise ValueError(unknown("`by`", by, ("modality", "feature")))
     stored = Stored(data, key)
-    table = stored.relabel(stored.model.variance_explained_, gene_symbols)
+    table = Estimates(stored.fit).variance_explained.set_axis(stored.features(gene_symbols).index)
     return table if by == "feature" else table.groupby(level="modality", sort=False).mean()

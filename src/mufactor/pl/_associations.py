@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from .._model.labels import unknown
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
+from .._util.messages import unknown
 from ._figure import GREY, INK, PALETTE, Factors, documented, finish, label, one_or_all, panels, pick_factors
 
 MOST_COLUMNS, MOST_PANELS = 7, 48
@@ -26,6 +27,7 @@ def associations(
     groups: str | Iterable[str] | None = None,
     fdr: float = 0.05,
     key: str = "factor",
+    key_added: str = "associations",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -46,6 +48,7 @@ def associations(
     fdr
         Estimates with a q-value below this are filled.
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -57,7 +60,7 @@ def associations(
     >>> table = mf.tl.associate(mdata, "~ condition")
     >>> ax = mf.pl.associations(mdata, show=False)
     """
-    table = Stored(data, key).load("associations", "associate")["table"]
+    table = load_result(Stored(data, key), "associate", key_added).value["table"]
     table = table[~(table["df_num"] > 1) & table.groupby("term", observed=True)["estimate"].transform("count").gt(0)]
     table = _choose(_choose(table.assign(group=table.get("group", "")), "term", terms), "group", groups)
     names = list(table["factor"].unique())

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._scverse.classes import RECORD, read_probabilities
+from .._scverse.classes import read_probabilities
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
 from ._figure import DIVERGING, Factors, documented, finish, heatmap, heatmap_panel, pick_factors
 
@@ -19,6 +20,7 @@ def class_profiles(
     factors: Factors = None,
     *,
     key: str = "factor",
+    key_added: str = "latent_classes",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -33,6 +35,7 @@ def class_profiles(
     factors
         Names or numbers. By default all.
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -45,8 +48,12 @@ def class_profiles(
     >>> ax = mf.pl.class_profiles(mdata, show=False)
     """
     stored = Stored(data, key)
-    shares = read_probabilities(stored).mean()
-    table = stored.record[RECORD]["means"].T.iloc[:, pick_factors(stored.factor_names, factors)]
+    shares = read_probabilities(stored, key_added).mean()
+    table = (
+        load_result(stored, "latent_classes", key_added)
+        .value["means"]
+        .T.iloc[:, pick_factors(stored.factor_names, factors)]
+    )
     table = table.set_axis([f"{name} ({share:.{int(share < 0.1)}%})" for name, share in shares.items()])
     has_numbers = table.size <= MOST_WITH_NUMBERS and table.shape[1] <= 20
     texts = np.vectorize(lambda mean: f"{mean:z.1f}".replace("-", "−"))(table) if has_numbers else None

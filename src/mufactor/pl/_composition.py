@@ -25,6 +25,7 @@ def composition(
     *,
     donor_key: str | None = None,
     key: str = "factor",
+    key_added: str = "latent_classes",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -39,6 +40,7 @@ def composition(
     donor_key
         The `obs` column that has a bar for each level. By default the fit's donors.
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -51,7 +53,7 @@ def composition(
     >>> ax = mf.pl.composition(mdata, "condition", show=False)
     """
     stored = Stored(data, key)
-    probabilities, (bar_name, bars) = read_probabilities(stored), read_groups(stored, donor_key)
+    probabilities, (bar_name, bars) = read_probabilities(stored, key_added), read_groups(stored, donor_key)
     groups = np.zeros(len(bars), dtype=int) if groupby is None else read_groups(stored, groupby)[1]
     if groupby is not None and not bar_name:
         bar_name, bars, groups, groupby = groupby, groups, np.zeros(len(bars), dtype=int), None

@@ -34,8 +34,8 @@ def convergence(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.convergence(mdata, show=False)
     """
-    model, own = Stored(data, key).model, panel(ax, (4.8, 3.4))
-    changes = np.diff(model.fit_.objectives)
+    fit, own = Stored(data, key).fit, panel(ax, (4.8, 3.4))
+    changes = np.diff(fit.objectives)
     steps = np.arange(1, len(changes) + 1)
     own.plot(steps[changes != 0], np.abs(changes[changes != 0]), color=PALETTE[0], lw=0.8)
     marks = [
@@ -43,9 +43,9 @@ def convergence(
         for name, at, fill in (("rise", changes > 0, PALETTE[0]), ("fall", changes < 0, "white"))
     ]
     own.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    objective = "log-likelihood" if model.fit_.is_exact else "variational bound"
+    objective = "log-likelihood" if fit.is_exact else "variational bound"
     own.set(xlabel="Step", ylabel=f"Change in {objective}", yscale="log" if changes.any() else "linear")
-    note(own, f"{'converged' if model.converged_ else 'not converged'} after {model.n_iter_} steps")
+    note(own, f"{'converged' if fit.converged else 'not converged'} after {fit.n_steps} steps")
     if (changes < 0).any():
         side_legend(own, marks)
     return finish(own, show=show, return_fig=return_fig, ax=ax)

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from .._checks.score_summaries import variance_shares
 from .._scverse.container import Data
-from .._scverse.obs_columns import all_columns, as_names
+from .._scverse.obs_columns import all_columns
 from .._scverse.stored import Stored
-from .._stats.score_summaries import variance_shares
+from .._util.labels import as_names
 from ._figure import Factors, documented, finish, heatmap, heatmap_panel, note, pick_factors
 from ._groups import read_column
 

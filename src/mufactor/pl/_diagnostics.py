@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._scverse.container import Data
+from .._scverse.results import current_results, load_result
 from .._scverse.stored import Stored
 from . import _qq, _residuals_vs_fitted, _residuals_vs_obs, _scale_location
 from ._convergence import convergence
@@ -87,8 +88,9 @@ def _merge_legends(axes: list[Axes]) -> None:
 
 
 def _verdict(stored: Stored) -> str:
-    model, checks = stored.model, stored.record.get("diagnostics")
-    text = f"The fit {'converged' if model.converged_ else 'did NOT converge'} in {model.n_iter_} steps."
-    if checks is None:
+    fit, names = stored.fit, current_results(stored, "diagnose")
+    text = f"The fit {'converged' if fit.converged else 'did NOT converge'} in {fit.n_steps} steps."
+    if not names:
         return f"{text} For checks with thresholds and advice, run mf.tl.diagnose."
+    checks = load_result(stored, "diagnose", names[-1]).value
     return f"{text} Flagged: {', '.join(checks.index[checks['flagged']]) or 'nothing'}."

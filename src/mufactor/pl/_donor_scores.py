@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from .._scverse.container import Data
-from .._scverse.fitted_units import FittedUnits, read_donors
+from .._scverse.replicates import read_tested_replicates
 from .._scverse.stored import Stored
+from .._scverse.units import FittedUnits
 from ._figure import GREY, PALETTE, Factors, documented, finish, label, one_or_all, panels_for, pick_factors
 from ._groups import name_groups, read_column, size_for
 
@@ -56,9 +57,9 @@ def donor_scores(
     >>> axes = mf.pl.donor_scores(mdata, "condition", show=False)
     """
     stored = Stored(data, key)
-    names = [*stored.factor_names, *stored.model.fit_.layout.donor_factor_names]
+    names = stored.fit.score_names
     chosen = pick_factors(names, factors, 6 if ax is None else 1)
-    donors, donor_names = read_donors(stored, donor_key, independent)
+    donors, donor_names, _ = read_tested_replicates(stored, donor_key, independent)
     column = pd.Categorical.from_codes(donors, pd.RangeIndex(len(donor_names)))
     column = column if groupby is None else read_column(stored, groupby)
     found = FittedUnits.read(stored, donors, pd.DataFrame({groupby: column}))

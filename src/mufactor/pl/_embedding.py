@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._model.labels import listing
+from .._checks.score_summaries import grid_means
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.score_summaries import grid_means
+from .._util.messages import listing
 from ._figure import Factors, documented, finish, label, one_or_all, panels_for, pick_factors
 
 MOST_DOTS = 10_000
@@ -91,7 +91,7 @@ def _read_points(stored: Stored, basis: str) -> tuple[np.ndarray, np.ndarray]:
             values = owner.obsm[name]
             if np.ndim(values) != 2 or values.shape[1] < 2:
                 raise ValueError(f"obsm[{name!r}] has fewer than two columns, so it is no embedding.")
-            rows = container.rows(prefix[:-1]) if prefix else container.own_rows
+            rows = container.rows(prefix[:-1]) if prefix else container.table_rows
             points = np.asarray(np.asarray(values)[rows, :2], dtype=float)
             cells = np.flatnonzero((rows >= 0) & np.isfinite(points).all(axis=1))
             return cells, points[cells]

@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .. import get
-from .._model.labels import unknown
 from .._scverse.container import Data
 from .._scverse.stored import Stored
+from .._util.messages import unknown
 from ._figure import DIVERGING, documented, finish, heatmap, heatmap_panel, note
 
 LEVELS = ("cells", "donors", "model")
@@ -49,7 +49,7 @@ def factor_correlation(
         raise ValueError(unknown("level", level, LEVELS))
     stored = Stored(data, key)
     if level == "model":
-        table = pd.DataFrame(stored.model.factor_covariance_, stored.factor_names, stored.factor_names)
+        table = pd.DataFrame(stored.fit.factor_covariance, stored.factor_names, stored.factor_names)
         source = "in the model"
     else:
         values = get.scores(data, key=key) if level == "cells" else get.donor_scores(data, key=key)

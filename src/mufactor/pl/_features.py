@@ -12,15 +12,16 @@ from .._scverse.stored import Stored
 from ._figure import colors, side_legend, swatches
 
 
-class Features:
-    """Those of one modality, or of all. `places` are their positions among the model's."""
+class DrawnFeatures:
+    """Those of one modality, or of all. `places` are their positions among the fitted features."""
 
     def __init__(self, stored: Stored, modality: str | None, gene_symbols: str | None) -> None:
-        spans = stored.model.modalities_
-        self.places, self.labels = stored.fitted_labels(modality, gene_symbols)
-        self.loadings = stored.model.standardized_components_[:, self.places]
-        self.modalities, self.palette = np.array(list(spans)), to_rgba_array(colors(len(spans)))
-        self.owners = np.searchsorted([span.stop for span in spans.values()], self.places, side="right")
+        features = stored.features(gene_symbols)
+        self.places, self.labels = features.choose(modality)
+        self.loadings = stored.fit.standardised_loadings[self.places].T
+        self.modalities = np.array(features.modalities)
+        self.palette = to_rgba_array(colors(len(self.modalities)))
+        self.owners = features.modality[self.places]
         self.colors = self.palette[self.owners]
 
     def top(self, factor: int, n: int) -> np.ndarray:

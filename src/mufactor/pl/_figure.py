@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from .._model.labels import unknown
+from .._util.messages import unknown
 
 Factors: TypeAlias = str | int | Iterable[str | int] | None
 Plot = TypeVar("Plot", bound=Callable[..., Any])
@@ -38,6 +38,7 @@ max_cells
 rng
     Seed of that choice, and of the randomised residuals of counts and censored values.""",
     "{key}": "key\n    The fit to use.",
+    "{key_added}": "key_added\n    That of the tool whose result is drawn.",
     "{ax}": "ax\n    Axes to draw on.",
     "{show}": """show
     Whether to show the figure. By default it is shown unless `ax` is given.

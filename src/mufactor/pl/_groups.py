@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .._model.labels import as_categorical
-from .._scverse.obs_columns import is_number
 from .._scverse.stored import Stored
+from .._util.labels import as_categorical, is_number
 from ._figure import inches, longest, name_ticks
 
 MOST_NUMERIC_LEVELS = 12
@@ -20,7 +19,7 @@ MOST_NAMES = 60
 def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
     """Read a column as groups, unless it holds many different numbers and isn't the fit's donors or samples."""
     column = stored.container.column(name)
-    is_design = name in (stored.arguments["donor_key"], stored.arguments["sample_key"])
+    is_design = name in (stored.origin.donor_key, stored.origin.sample_key)
     if is_number(column) and not is_design and column.nunique() > MOST_NUMERIC_LEVELS:
         values = column.to_numpy(dtype=float, na_value=np.nan)
         return np.where(np.isfinite(values), values, np.nan)
@@ -31,8 +30,8 @@ def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
 
 def read_groups(stored: Stored, groupby: str | None) -> tuple[str, pd.Categorical]:
     """Read and name the groups of a column. By default they are the donors, if the fit has any, or else all cells."""
-    if groupby is None and stored.model.fit_.effects.has_donors:
-        groupby = stored.arguments["donor_key"]
+    if groupby is None and stored.fit.has_donors:
+        groupby = stored.origin.donor_key
     if groupby is None:
         return "", pd.Categorical.from_codes(np.zeros(len(stored.cells), dtype=int), ["all cells"])
     groups = read_column(stored, groupby)

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .._model.labels import unknown
+from .._compare.invariance import THRESHOLDS
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
-from .._stats.invariance import THRESHOLDS
+from .._util.messages import unknown
 from ._figure import GREY, PALETTE, documented, finish, label, note, one_or_all, panel, panels
 
 
@@ -21,6 +22,7 @@ def invariance(
     n_labels: int = 6,
     gene_symbols: str | None = None,
     key: str = "factor",
+    key_added: str = "invariance",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -39,6 +41,7 @@ def invariance(
         How many of the most significant flagged features to name.
     {gene_symbols}
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -51,7 +54,7 @@ def invariance(
     >>> axes = mf.pl.invariance(mdata, show=False)
     """
     stored = Stored(data, key)
-    record, names = stored.load("invariance", "invariance"), stored.fitted_labels(None, gene_symbols)[1]
+    record, names = load_result(stored, "invariance", key_added).value, stored.features(gene_symbols).labels
     if kind is not None and kind not in THRESHOLDS:
         raise ValueError(unknown("kind", kind, THRESHOLDS))
     if kind is None and ax is not None:

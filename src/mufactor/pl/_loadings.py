@@ -6,9 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import stats
 
+from .._fit.estimates import Estimates
 from .._scverse.container import Data
+from .._scverse.results import load_result, result_names
 from .._scverse.stored import Stored
-from ._features import Features
+from ._features import DrawnFeatures
 from ._figure import (
     INK,
     Factors,
@@ -65,7 +67,7 @@ def loadings(
     check_positive(n_top=n_top)
     stored = Stored(data, key)
     chosen = pick_factors(stored.factor_names, factors, 8 if ax is None else 1)
-    features = Features(stored, modality, gene_symbols)
+    features = DrawnFeatures(stored, modality, gene_symbols)
     values, margins = features.loadings, _margins(stored, features)
     tops = [features.top(factor, n_top) for factor in chosen]
     tops = [top[np.argsort(-values[factor, top], kind="stable")] for factor, top in zip(chosen, tops, strict=True)]
@@ -90,16 +92,18 @@ def loadings(
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 
 
-def _margins(stored: Stored, features: Features) -> np.ndarray | None:
-    """Find half the width of each standardised loading's 95% interval, if standard errors are stored."""
-    if "uncertainty" not in stored.record:
+def _margins(stored: Stored, features: DrawnFeatures) -> np.ndarray | None:
+    """Find half the width of each standardised loading's 95% interval, from the latest standard errors."""
+    names = result_names(stored, "uncertainty")
+    if not names:
         return None
-    errors = np.full(stored.model.components_.T.shape, np.nan)
-    for name, places in stored.positions().items():
-        varm = stored.container.modalities[stored.arguments["modalities"][name]].varm
-        if stored.keys.loadings_se in varm:
-            errors[places[places >= 0]] = np.asarray(varm[stored.keys.loadings_se])[places >= 0]
-    margins = (
-        stats.t.ppf(0.975, stored.record["uncertainty"]["df"]) * errors.T / np.sqrt(stored.model.feature_variance_)
-    )
-    return margins[:, features.places]
+    fit = stored.fit
+    slot = stored.keys.errors(names[-1]).loadings
+    errors = np.full((len(fit.features.input_names), fit.n_factors), np.nan)
+    for modality, places in stored.places.items():
+        varm = stored.container.modalities[modality].varm
+        if slot in varm:
+            errors[places[places >= 0]] = np.asarray(varm[slot])[places >= 0]
+    standardised = errors[fit.features.fitted] / np.sqrt(Estimates(fit).total_variance)[:, None]
+    df = load_result(stored, "uncertainty", names[-1]).value["df"]
+    return stats.t.ppf(0.975, df) * standardised[features.places].T

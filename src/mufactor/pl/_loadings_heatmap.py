@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._features import Features
+from ._features import DrawnFeatures
 from ._figure import (
     DIVERGING,
     Factors,
@@ -63,7 +63,7 @@ def loadings_heatmap(
     >>> ax = mf.pl.loadings_heatmap(mdata, show=False)
     """
     stored = Stored(data, key)
-    chosen, features = pick_factors(stored.factor_names, factors), Features(stored, modality, gene_symbols)
+    chosen, features = pick_factors(stored.factor_names, factors), DrawnFeatures(stored, modality, gene_symbols)
     n_top = int(np.clip(MOST_ROWS // len(chosen), 1, 10)) if n_top is None else n_top
     check_positive(n_top=n_top)
     tops = [features.top(factor, n_top) for factor in chosen]

@@ -7,10 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from .._model.labels import unknown
+from .._checks.n_factors import CRITERIA, choices
 from .._scverse.container import Container, Data
-from .._scverse.keys import Keys
-from .._stats.selection import CRITERIA, choices
+from .._scverse.selection import load_selection
+from .._store.keys import Keys
+from .._util.messages import unknown
 from ._figure import GREY, PALETTE, documented, finish, note, one_or_all, panel, panels
 
 _AXIS_LABELS = {
@@ -27,6 +28,7 @@ def n_factors(
     criterion: str | None = None,
     *,
     key: str = "factor",
+    key_added: str | None = None,
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -42,8 +44,8 @@ def n_factors(
         An object on which the numbers of factors have been compared.
     criterion
         `"held_out"`, `"eigenvalue"`, `"bic"` or `"residual_correlation"`. By default a panel for each.
-    key
-        The `key` of the comparison.
+    key, key_added
+        Those of the comparison.
     {ax}
     {show}
 
@@ -54,9 +56,7 @@ def n_factors(
     >>> table = mf.tl.select_n_factors(mdata, [2, 3, 4], donor_key="donor")
     >>> axes = mf.pl.n_factors(mdata, show=False)
     """
-    table = Container(data).data.uns.get(slot := Keys(key).selection)
-    if table is None:
-        raise KeyError(f"There is no uns[{slot!r}]. Run `mf.tl.select_n_factors` first.")
+    table = load_selection(Container(data), key_added or Keys(key).selection)
     if criterion is not None and criterion not in CRITERIA:
         raise ValueError(unknown("criterion", criterion, CRITERIA))
     if criterion is None and ax is not None:

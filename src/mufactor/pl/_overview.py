@@ -43,7 +43,7 @@ def overview(
     (title, groups), observed = read_groups(stored, groupby), stored.observed
     codes = np.where(groups.codes < 0, len(groups.categories), groups.codes.astype(np.intp))
     observed = observed[np.lexsort([patterns(observed)[0], codes])]
-    modalities, names = stored.model.fit_.layout.schema.modalities, []
+    modalities, names = stored.fit.schema.modalities, []
     height = size_for(groups.categories, height=0.55 * len(modalities) + 1.1)[1]
     own = panel(ax, (7 + longest(modality.name for modality in modalities), height))
     for row, (modality, color) in enumerate(zip(modalities, colors(len(modalities)), strict=True)):
@@ -56,7 +56,7 @@ def overview(
             lw=0,
             label=label(modality.name),
         )
-        counts = f"{observed[:, row].sum():,} cells\n{len(modality.used):,} features"
+        counts = f"{observed[:, row].sum():,} cells\n{len(modality.fitted):,} features"
         own.annotate(counts, (1.01, row), xycoords=("axes fraction", "data"), va="center", fontsize=8, color=INK)
         names.append(label(modality.name) if stored.container.is_multimodal else "")
     own.set_yticks(range(len(names)), names)

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .._model.labels import unknown
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
+from .._util.messages import unknown
 from ._figure import GREY, INK, colors, documented, finish, note, one_or_all, panels, side_legend, swatches
 
 TITLES = {
@@ -28,6 +29,7 @@ def predictive_check(
     statistics: str | Iterable[str] | None = None,
     *,
     key: str = "factor",
+    key_added: str = "predictive_check",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -44,6 +46,7 @@ def predictive_check(
         Some of `"covariance"`, `"quantile"`, `"tail"`, `"zeros"`, `"contrast"` and `"donor_spread"`.
         By default all that apply to the fit.
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -56,11 +59,11 @@ def predictive_check(
     >>> axes = mf.pl.predictive_check(mdata, show=False)
     """
     stored = Stored(data, key)
-    table = stored.load("predictive_check", "predictive_check")["table"]
+    table = load_result(stored, "predictive_check", key_added).value["table"]
     wanted = _chosen([name for name in TITLES if name in set(table["statistic"])], statistics)
     if ax is not None and len(wanted) > 1:
         raise ValueError("`ax` holds one panel. Name one of the `statistics`, or leave `ax` out.")
-    modalities = list(stored.model.modalities_)
+    modalities = stored.fit.modality_names
     shades = dict(zip(modalities, colors(len(modalities)), strict=True)) | {"across": GREY}
     axes = panels(len(wanted), 2 if len(wanted) == 4 else 3, (3.7, 3.4)) if ax is None else [ax]
     for panel, name in zip(axes, wanted, strict=True):

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._fit.estimates import Estimates
 from .._model.families import FAMILIES
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._features import Features
+from ._features import DrawnFeatures
 from ._figure import GREY, documented, finish, label, longest, panel
 
 
@@ -54,12 +55,10 @@ def psi(
     >>> ax = mf.pl.psi(mdata, show=False)
     """
     stored = Stored(data, key)
-    model, features = stored.model, Features(stored, modality, gene_symbols)
-    values = model.noise_variance_.copy()
-    if standardized:
-        values[model.used_features_] = model.variance_explained_["residual"]
+    estimates, features = Estimates(stored.fit), DrawnFeatures(stored, modality, gene_symbols)
+    values = estimates.variance_explained["residual"].to_numpy() if standardized else estimates.psi
     values, ranks = values[features.places], np.full(len(features.places), np.nan)
-    families = [FAMILIES[model.likelihoods_[name]] for name in features.modalities]
+    families = [FAMILIES[estimates.likelihoods[name]] for name in features.modalities]
     owners = [owner for owner in np.unique(features.owners) if standardized or families[owner].has_dispersion]
     if not owners:
         raise ValueError("Poisson and Bernoulli features have no ψ. Use `standardized=True`.")

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from .._checks.residual_profiles import normal_quantiles
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.residual_profiles import normal_quantiles
 from ._figure import GREY, documented, finish, label
 from ._residuals import Residuals
 

@@ -7,9 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from .._checks.residual_structure import LARGE_CORRELATION, strongest
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
-from .._stats.residual_structure import LARGE_CORRELATION, strongest
+from .._store.keys import detail_name
 from ._figure import (
     DIVERGING,
     GREY,
@@ -35,6 +37,7 @@ def residual_correlation(
     n_pairs: int = 15,
     gene_symbols: str | None = None,
     key: str = "factor",
+    key_added: str = "diagnostics",
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
@@ -52,6 +55,7 @@ def residual_correlation(
         How many pairs to name, up to 200.
     {gene_symbols}
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -65,7 +69,7 @@ def residual_correlation(
     """
     check_positive(n_pairs=n_pairs)
     stored = Stored(data, key)
-    record, labels = stored.load("residual_correlation", "diagnose"), stored.fitted_labels(None, gene_symbols)[1]
+    record, labels = _detail(stored, key_added, "residual_correlation"), stored.features(gene_symbols).labels
     pairs = strongest(record["pairs"], _is_across(record["pairs"]), n_pairs)
     names = labels[record["features"]["index"].to_numpy()]
     if pairs.empty:
@@ -81,8 +85,12 @@ def residual_correlation(
     _draw_matrix(axes[1], pd.DataFrame(record["matrix"], names, names), record["features"]["modality"].to_numpy())
     for last in axes[2:]:
         _draw_blocks(last, record["modalities"])
-    note(axes[-1], f"{int(stored.load('diagnostics_params', 'diagnose')['n_cells']):,} cells")
+    note(axes[-1], f"{int(_detail(stored, key_added, 'diagnostics_params')['n_cells']):,} cells")
     return finish(axes, show=show, return_fig=return_fig)
+
+
+def _detail(stored: Stored, name: str, detail: str) -> Any:
+    return load_result(stored, "diagnose", name, detail_name(name, detail)).value
 
 
 def _is_across(pairs: pd.DataFrame) -> np.ndarray:

@@ -10,11 +10,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from .._checks import residual_profiles as profiles
+from .._fit.estimates import Estimates
 from .._model.families import FAMILIES
-from .._model.labels import unknown
-from .._scverse.obs_columns import as_names
-from .._scverse.stored import Stored, take_cells
-from .._stats import residual_profiles as profiles
+from .._scverse.fitted_data import FittedData
+from .._scverse.stored import Stored
+from .._util.subsample import budget, pick, top_up
 from ._figure import GREY, INK, LEGEND_ROWS, check_positive, colors, label, longest, note, panel, side_legend
 
 EXACT_ENTRIES, OTHER_ENTRIES = 2_100_000, 420_000
@@ -47,25 +48,28 @@ class Residuals:
         rng: int | np.random.Generator | None = 0,
         groups: np.ndarray | None = None,
     ) -> None:
-        model, self.generator = stored.model, np.random.default_rng(rng)
+        fit, self.generator = stored.fit, np.random.default_rng(rng)
         picked = list(_pick(stored, modality, features, gene_symbols))
-        observed = stored.observed[:, [list(model.modalities_).index(name) for name, _, _ in picked]]
-        self.cells = profiles.choose_cells(observed, _count_cells(stored, max_cells, groups), groups, self.generator)
+        observed = stored.observed[:, [fit.modality_names.index(name) for name, _, _ in picked]]
+        n_cells = _count_cells(stored, max_cells, groups)
+        drawable = observed if groups is None else observed & (groups >= 0)[:, None]
+        cells = pick(np.flatnonzero(drawable.any(axis=1)), n_cells, self.generator, groups)
+        self.cells = top_up(cells, drawable, n_cells // 4, self.generator)
         if not len(self.cells):
             raise ValueError("No cell has values to plot. Choose another modality or column.")
         self.is_pooled, self.is_balanced = features is None, groups is not None and groups.max() > 0
-        self.is_discrete = all(FAMILIES[model.likelihoods_[name]].discrete for name, _, _ in picked)
+        self.is_discrete = all(FAMILIES[Estimates(fit).likelihoods[name]].is_discrete for name, _, _ in picked)
         self.n_available = int(observed.any(axis=1).sum())
 
-        posterior = model._infer(*take_cells(*stored.inputs(), self.cells), start=stored.scores[self.cells])
+        posterior = FittedData(stored).posterior(self.cells)
         seed = int(self.generator.integers(2**32))
         found: list[Any] = []
         for name, columns, labels in picked:
-            entries = profiles.residuals_and_fitted(posterior, name, columns, seed, self.is_pooled)
+            entries = profiles.residuals_and_fitted(posterior, columns, seed, self.is_pooled)
             each = [(feature, labels[[i]], *entries[:, :, [i]]) for i, feature in enumerate(labels)]
             found += [(name, labels, *entries)] if self.is_pooled else each
         # A modality keeps its colour from plot to plot.
-        names = list(model.modalities_) if self.is_pooled else [name for name, *_ in found]
+        names = fit.modality_names if self.is_pooled else [name for name, *_ in found]
         shades = dict(zip(names, colors(len(names)), strict=True))
         self.series = [Series(name, shades[name], *rest) for name, *rest in found if not np.isnan(rest[1]).all()]
         if not self.series:
@@ -125,9 +129,9 @@ def _count_cells(stored: Stored, max_cells: int | None, groups: np.ndarray | Non
     if max_cells is not None:
         check_positive(max_cells=max_cells)
         return max_cells
-    fit = stored.model.fit_
+    fit = stored.fit
     entries = EXACT_ENTRIES if fit.is_exact else OTHER_ENTRIES
-    n_cells = int(np.clip(round(entries / len(fit.mean_weight), -1), FEWEST_CELLS, MOST_CELLS))
+    n_cells = round(budget(len(fit.mean_weight), entries, FEWEST_CELLS, MOST_CELLS), -1)
     if groups is not None:
         n_cells = int(np.clip(CELLS_PER_GROUP * (int(groups.max()) + 1), n_cells, 2 * n_cells))
     return n_cells if len(stored.cells) > 1.3 * n_cells else len(stored.cells)
@@ -136,15 +140,11 @@ def _count_cells(stored: Stored, max_cells: int | None, groups: np.ndarray | Non
 def _pick(
     stored: Stored, modality: str | None, features: str | Iterable[str] | None, gene_symbols: str | None
 ) -> Iterator[tuple[str, np.ndarray, pd.Index]]:
-    """Yield each modality that has chosen features, with their columns in it and their labels."""
-    places, labels = stored.fitted_labels(modality, gene_symbols)
-    if features is not None:
-        wanted = as_names(features)
-        for name in (name for name in wanted if name not in labels):
-            raise KeyError(unknown("fitted feature", name, labels))
-        if not wanted:
-            raise ValueError("`features` is empty. Name some, or leave it out to pool all.")
-        places, labels = places[labels.isin(wanted)], labels[labels.isin(wanted)]
-    for name, span in stored.model.modalities_.items():
-        if (own := (places >= span.start) & (places < span.stop)).any():
-            yield name, places[own] - span.start, labels[own]
+    """Yield each modality that has chosen features, with their places among the fitted ones and their labels."""
+    named = stored.features(gene_symbols)
+    places, labels = named.choose(modality, features)
+    order = np.argsort(places)
+    for index, name in enumerate(named.modalities):
+        chosen = order[named.modality[places[order]] == index]
+        if len(chosen):
+            yield name, places[chosen], labels[chosen]

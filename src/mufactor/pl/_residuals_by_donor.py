@@ -48,7 +48,7 @@ def residuals_by_donor(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.residuals_by_donor(mdata, show=False)
     """
-    column = Stored(data, key).arguments["donor_key"]
+    column = Stored(data, key).origin.donor_key
     if column is None:
         raise ValueError("This fit has no donors. Fit again with `donor_key`, or use `mf.pl.residuals_vs_obs`.")
     chosen: dict[str, Any] = {"features": features, "max_cells": max_cells, "rng": rng, "gene_symbols": gene_symbols}

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from .._checks import residual_profiles as profiles
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats import residual_profiles as profiles
 from ._figure import GREY, INK, MARKERS, documented, finish, label, name_ticks
 from ._groups import dodge, name_groups, ranges, read_column, room_for_names, size_for
 from ._residuals import NORMAL_LIMIT, Residuals, expected_lines, trend_legend

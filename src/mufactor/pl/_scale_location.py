@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._checks.residual_profiles import MEAN_ROOT_SIZE, profile
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.residual_profiles import MEAN_ROOT_SIZE, profile
 from ._figure import documented, finish, label
 from ._residuals import Residuals, expected_lines, fitted_bins, trend_legend
 

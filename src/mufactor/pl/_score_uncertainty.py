@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._checks.residual_profiles import by_group
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.residual_profiles import by_group
 from ._figure import (
     Factors,
     colors,
@@ -76,7 +76,7 @@ def score_uncertainty(
 
 def _kinds_of_cell(stored: Stored) -> tuple[np.ndarray, list[str]]:
     """Group cells by their modalities. The rarest combinations share a group."""
-    observed, modalities = stored.observed, np.array(list(stored.model.modalities_))
+    observed, modalities = stored.observed, np.array(stored.fit.modality_names)
     codes, first = patterns(observed)
     kinds = [_describe(modalities, row) for row in observed[first]]
     if len(kinds) > MOST_PATTERNS:

@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
+from .._checks.residual_profiles import by_group
+from .._checks.score_summaries import densities
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from .._stats.residual_profiles import by_group
-from .._stats.score_summaries import densities
 from ._figure import INK, PALETTE, Factors, documented, finish, label, one_or_all, panels_for, pick_factors
 from ._groups import name_groups, ranges, read_groups, size_for
 
@@ -80,8 +80,8 @@ def scores(
 
 def _donor_means(stored: Stored, groupby: str, groups: np.ndarray, values: np.ndarray) -> pd.DataFrame | None:
     """Average each donor's cells in each group, unless that is the group's own mean or a single cell."""
-    donors = stored.labels("donor") if stored.model.fit_.effects.has_donors else None
-    if donors is None or groupby == stored.arguments["donor_key"]:
+    donors = stored.donors if stored.fit.has_donors else None
+    if donors is None or groupby == stored.origin.donor_key:
         return None
     return pd.DataFrame(values[groups >= 0]).groupby([groups[groups >= 0], donors.codes[groups >= 0]]).mean()
 

@@ -5,15 +5,22 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._checks.resampling import STABLE
 from .._scverse.container import Data
+from .._scverse.results import load_result
 from .._scverse.stored import Stored
-from .._stats.resampling import STABLE
 from ._figure import GREY, PALETTE, documented, finish, longest, name_ticks, note, panel, side_legend
 
 
 @documented
 def stability(
-    data: Data, *, key: str = "factor", ax: Axes | None = None, show: bool | None = None, return_fig: bool = False
+    data: Data,
+    *,
+    key: str = "factor",
+    key_added: str = "uncertainty",
+    ax: Axes | None = None,
+    show: bool | None = None,
+    return_fig: bool = False,
 ) -> Any:
     """Plot how well each factor would repeat in other donors, from :func:`~mufactor.tl.uncertainty`.
 
@@ -24,6 +31,7 @@ def stability(
     ----------
     {data}
     {key}
+    {key_added}
     {ax}
     {show}
 
@@ -35,7 +43,7 @@ def stability(
     >>> table = mf.tl.uncertainty(mdata)
     >>> ax = mf.pl.stability(mdata, show=False)
     """
-    record = Stored(data, key).load("uncertainty", "uncertainty")
+    record = load_result(Stored(data, key), "uncertainty", key_added).value
     table = record["stability"]
     rows, stable = np.arange(len(table)), table["stable"].to_numpy(dtype=bool)
     plain, aligned = (table[name].to_numpy(dtype=float) for name in ("stability", "aligned_stability"))

@@ -40,7 +40,7 @@ def variance_explained(
     """
     stored, table = Stored(data, key), 100 * get.variance_explained(data, key=key).T
     n_factors, names = len(stored.factor_names), list(table)
-    if not stored.model.fit_.effects.has_donors:
+    if not stored.fit.has_donors:
         table = table.drop("donors")
     table = pd.concat([table[:n_factors], table[:n_factors].sum().to_frame("all factors").T, table[n_factors:]])
     rows = np.arange(len(table)) + 0.5 * (np.arange(len(table)) >= n_factors)

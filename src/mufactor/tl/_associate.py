@@ -1,27 +1,27 @@
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_scalar
 
-from .._model.labels import unknown
-from .._model.projections import unshrunk_projections
-from .._scverse import writing
+from .._compare.design import Contrast
+from .._compare.factors import FactorTests
+from .._compare.hypothesis_tests import Method
+from .._compare.unit_scores import spread_within
+from .._fit.result import FitResult
+from .._posterior.unshrunk import unshrunk_projections
+from .._prepare.features import Features
+from .._scverse.comparison import Comparison
 from .._scverse.container import Data
-from .._scverse.fitted_units import FittedUnits, read_donors
+from .._scverse.fitted_data import FittedData
+from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
-from .._scverse.tested_terms import read_columns, without_fitted_terms
-from .._stats.associations import FactorTests
-from .._stats.comparisons import Method
-from .._stats.unit_design import Contrast, UnitDesign
-from .._stats.unit_scores import spread_within
-
-logger = logging.getLogger("mufactor")
+from .._store.keys import checked_key
+from .._store.options import readable
+from .._util.labels import as_names
+from .._util.messages import logger
 
 N_TOP_FEATURES = 5
 BESIDE = ["estimate", "se", "ci_low", "ci_high", "pvalue", "qvalue"]
@@ -44,6 +44,7 @@ def associate(
     independent: bool = False,
     gene_symbols: str | None = None,
     key: str = "factor",
+    key_added: str = "associations",
     rng: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
     """Test whether the factors differ between conditions, with donors as the replicates.
@@ -78,11 +79,14 @@ def associate(
     donor_key
         The `obs` column of the replicates. By default the fit's donors.
     independent
-        For a fit without donors: whether every row is from a donor of its own, or every sample if it has samples.
+        Whether to set donors aside, and take each sample as a replicate, or each row if the fit has no samples.
+        It is refused where the fit's donors show that they aren't independent.
     gene_symbols
         A `var` column of names for `exclude` and `top_features`.
     key
         The fit to use.
+    key_added
+        Its name in `uns[key]`. A second result under another name doesn't replace the first.
     rng
         Seed of the permutations.
 
@@ -98,8 +102,9 @@ def associate(
     - `share`: the factor's share of all that the factors carry of the contrast;
     - `n_donors`, `design`, `includes_composition` and `top_features`.
 
-    It is stored as `uns[key]["associations"]["table"]`. Beside it, `"overall"` has one test over all factors for each
-    term, and the `offset_share` of the contrast that no factor carries.
+    It is stored as `uns[key][key_added]["table"]`, and :func:`mufactor.get.associations` reads it. Beside it are the
+    arguments, and `"overall"`: one test over all factors for each term, with the `offset_share` of the contrast that
+    no factor carries.
 
     Examples
     --------
@@ -110,55 +115,55 @@ def associate(
     >>> table.query("qvalue < 0.001")[["term", "df", "design"]].to_numpy().tolist()
     [['condition[T.treated]', 10.0, 'between donors']]
     """
-    stored, how = Stored(data, key), Method.of(method, n_permutations, rng)
-    check_scalar(min_cells, "min_cells", Integral, min_val=0)
-    writing.check_writable(data)
-    donors, _ = read_donors(stored, donor_key, independent)
-    cells = read_columns(stored, formula, groupby, donor_key)
-    found, adjust = FittedUnits.read(stored, donors, cells, groupby).with_covariates()
-    units, fit = found.units, stored.model.fit_
-    choices: dict[str, Any] = {"reference": reference, "contrast": contrast, "terms": terms}
-    design = UnitDesign.build(formula, cells.iloc[units.first_cell], units.donor, adjust=adjust, **choices)
-    design = without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
-    included = _included(stored, exclude, gene_symbols)
+    comparison = Comparison(
+        formula=formula,
+        groupby=groupby,
+        reference=reference,
+        contrast=contrast,
+        terms=None if terms is None else as_names(terms),
+        method=method,
+        n_permutations=n_permutations,
+        min_cells=min_cells,
+        donor_key=donor_key,
+        independent=bool(independent),
+        rng=rng,
+    )
+    stored = Stored(data, key)
+    fit = stored.fit
+    how = Method.of(method, n_permutations, rng)
+    writer = ResultWriter(stored, "associate", checked_key(key_added))
+    found, design = comparison.pose(stored)
+    features = stored.features(gene_symbols)
+    excluded = None if exclude is None else as_names(exclude)
+    included = None if excluded is None else _included(features, excluded)
 
     scores = found.scores(stored.projections)
     usable = scores.counts.max(axis=1) >= max(min_cells, 1)
-    groups = found.groups if groupby is not None else None
-    spread = spread_within(stored.scores, found.own_variance(), units, found.groups.codes.astype(np.intp) + 1)
-    tests = FactorTests.plan(fit, design, usable, groups, spread[1:], how)
+    # Cells without a group have the code -1, and their spread isn't needed.
+    spread = spread_within(stored.scores, found.own_variance(), found.units, found.groups.codes.astype(np.intp) + 1)
+    tests = FactorTests.plan(fit, design, usable, None if groupby is None else found.groups, spread[1:], how)
     offsets = found.offsets() if groupby is None else None
     table, overall = tests.run(scores.values(), offsets)
     if included is not None:
-        posterior, schema = stored.posterior(), fit.layout.schema
-        kept = included[schema.positions(posterior.problem)]
-        projections = unshrunk_projections(posterior, fit.layout.structure, schema.names, kept)
-        without = tests.run(found.scores(projections, included).values(), offsets, included)
-        table, overall = map(_beside, without, (table, overall))
+        projections = unshrunk_projections(FittedData(stored).posterior(), fit.structure, included)
+        table_without, overall_without = tests.run(found.scores(projections, included).values(), offsets, included)
+        table = _beside(table_without, table)
+        overall = _beside(overall_without, overall)
 
-    mixes_types = groupby is None and units.sizes.max() > 1
-    table["unit"] = np.where(table["factor"].isin(stored.factor_names), _unit(stored), "SD among donors")
+    mixes_types = groupby is None and found.units.sizes.max() > 1
+    table["unit"] = np.where(table["factor"].isin(fit.factor_names), _unit(fit), "SD among donors")
     table["includes_composition"] = mixes_types
-    table["top_features"] = table["factor"].map(_top_features(stored, tests, included, gene_symbols))
+    table["top_features"] = table["factor"].map(_top_features(features, tests, included))
     if mixes_types:
         logger.info(COMPOSITION)
-    record = {"table": table, "overall": overall, "skipped": tests.skipped, "formula": formula, "method": method}
-    given = {"groupby": groupby, "donor_key": donor_key, "independent": bool(independent)}
-    stored.save("associations", record | {name: value for name, value in given.items() if value is not None})
+    arguments = vars(comparison) | {"exclude": excluded, "gene_symbols": gene_symbols}
+    result = {"table": table, "overall": overall, "skipped": tests.skipped, **readable(arguments)}
+    writer.save(result, arguments=arguments, columns=comparison.columns(stored))
     return table.copy()
 
 
-def _included(stored: Stored, exclude: str | Iterable[str] | None, gene_symbols: str | None) -> np.ndarray | None:
-    """Say which fitted features stay. A name that several modalities have means all of those features."""
-    if exclude is None:
-        return None
-    wanted = [exclude] if isinstance(exclude, str) else [str(name) for name in exclude]
-    labels = pd.Index(stored.feature_labels(gene_symbols))
-    owners = np.concatenate([[f"{name}:"] * (own.stop - own.start) for name, own in stored.model.modalities_.items()])
-    prefixed = pd.Index(owners.astype(object) + labels.to_numpy(dtype=object))
-    for name in (name for name in wanted if name not in labels and name not in prefixed):
-        raise KeyError(unknown("feature", name, labels))
-    included = ~(labels.isin(wanted) | prefixed.isin(wanted))[stored.model.used_features_]
+def _included(features: Features, excluded: list[str]) -> np.ndarray:
+    included = ~features.marked(excluded)
     if not included.any():
         raise ValueError("`exclude` names every fitted feature, so there is nothing left to score.")
     return included
@@ -168,19 +173,17 @@ def _beside(table: pd.DataFrame, original: pd.DataFrame) -> pd.DataFrame:
     return table.join(original.filter(BESIDE).add_suffix("_all_features"))
 
 
-def _unit(stored: Stored) -> str:
-    effects = stored.model.fit_.effects
-    if effects.has_samples or effects.has_donors:
-        return f"SD among cells of a {'sample' if effects.has_samples else 'donor'}"
-    return "SD among observations"
+def _unit(fit: FitResult) -> str:
+    if fit.has_samples:
+        return "SD among cells of a sample"
+    return "SD among cells of a donor" if fit.has_donors else "SD among observations"
 
 
-def _top_features(
-    stored: Stored, tests: FactorTests, included: np.ndarray | None, gene_symbols: str | None
-) -> dict[str, str]:
+def _top_features(features: Features, tests: FactorTests, included: np.ndarray | None) -> dict[str, str]:
     """List each factor's strongest features, and mark those that fall as it rises."""
-    labels, top = stored.fitted_labels(None, gene_symbols)[1], {}
+    top = {}
     for name, loadings in zip(tests.names, tests.loadings(included).T, strict=True):
         strongest = np.argsort(-np.abs(loadings), kind="stable")[:N_TOP_FEATURES]
-        top[name] = ", ".join(f"{labels[i]}{' (-)' * bool(loadings[i] < 0)}" for i in strongest if loadings[i])
+        strongest = strongest[loadings[strongest] != 0]
+        top[name] = ", ".join(features.labels[i] + (" (-)" if loadings[i] < 0 else "") for i in strongest)
     return top

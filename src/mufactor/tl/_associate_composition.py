@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._model.hierarchy import sum_by
-from .._scverse import writing
-from .._scverse.classes import RECORD, read_probabilities
+from .._compare.composition import compare_composition
+from .._compare.design import Contrast
+from .._compare.hypothesis_tests import Method
+from .._scverse.classes import read_probabilities
+from .._scverse.comparison import Comparison
 from .._scverse.container import Data
-from .._scverse.fitted_units import FittedUnits, read_donors
+from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
-from .._scverse.tested_terms import read_columns, without_fitted_terms
-from .._stats.comparisons import Method
-from .._stats.composition import compare_composition
-from .._stats.unit_design import Contrast, UnitDesign
+from .._store.keys import checked_key
+from .._store.options import readable
+from .._util.grouping import sum_by
+from .._util.labels import as_names
 
 
 def associate_composition(
@@ -32,6 +34,8 @@ def associate_composition(
     donor_key: str | None = None,
     independent: bool = False,
     key: str = "factor",
+    classes: str = "latent_classes",
+    key_added: str | None = None,
     rng: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
     """Test whether the proportions of the latent classes differ between conditions, with donors as the replicates.
@@ -51,14 +55,18 @@ def associate_composition(
         a class with few cells in each donor if the conditions differ in their numbers of cells.
     reference, contrast, terms, method, n_permutations, min_cells, donor_key, independent, key, rng
         As in :func:`associate`.
+    classes
+        The `key_added` of :func:`latent_classes`.
+    key_added
+        A name for the result in `uns[key]`. By default it is kept with the classes, as their `"composition"`.
 
     Returns
     -------
     A table with a row for each `class` and `term`: `estimate`, `se`, `ci_low` and `ci_high` on the `scale`;
     `statistic`, `df`, `pvalue`, and `qvalue` over the classes; the units' `mean_proportion`; `n_donors` and `design`.
 
-    It is stored as `uns[key]["latent_classes"]["composition"]["table"]`. Beside it, `"overall"` has one test over all
-    classes for each term.
+    It is stored as `uns[key]["latent_classes"]["composition"]["table"]`, or as `uns[key][key_added]["table"]`. Beside
+    it are the arguments, and `"overall"`: one test over all classes for each term.
 
     Examples
     --------
@@ -69,21 +77,33 @@ def associate_composition(
     >>> mf.tl.associate_composition(mdata, "~ condition")[["class", "df"]].to_numpy().tolist()
     [['Class1', 6.0], ['Class2', 6.0]]
     """
-    stored, how = Stored(data, key), Method.of(method, n_permutations, rng)
-    writing.check_writable(data)
-    probabilities = read_probabilities(stored)
+    comparison = Comparison(
+        formula=formula,
+        reference=reference,
+        contrast=contrast,
+        terms=None if terms is None else as_names(terms),
+        method=method,
+        n_permutations=n_permutations,
+        min_cells=min_cells,
+        donor_key=donor_key,
+        independent=bool(independent),
+        rng=rng,
+    )
+    stored = Stored(data, key)
+    how = Method.of(method, n_permutations, rng)
+    probabilities = read_probabilities(stored, classes)
     if probabilities.shape[1] < 2:
         raise ValueError("There is one class, so no proportions to compare. Give `mf.tl.latent_classes` a number.")
-    donors, _ = read_donors(stored, donor_key, independent)
-    cells = read_columns(stored, formula, None, donor_key)
-    found, adjust = FittedUnits.read(stored, donors, cells).with_covariates()
+    name = f"{classes}/composition" if key_added is None else checked_key(key_added)
+    writer = ResultWriter(stored, "associate_composition", name, parent=classes)
+    found, design = comparison.pose(stored)
+
     units = found.units
-    choices: dict[str, Any] = {"reference": reference, "contrast": contrast, "terms": terms}
-    design = UnitDesign.build(formula, cells.iloc[units.first_cell], units.donor, adjust=adjust, **choices)
-    design = without_fitted_terms(design, dict(found.columns_in_fit()), contrast is None and terms is None)
     counts = pd.DataFrame(sum_by(units.of_cell, probabilities.to_numpy(), len(units)), columns=probabilities.columns)
     usable = units.sizes >= min_cells
     table, overall = compare_composition(design.take(usable), counts[usable], scale, how)
-    result = {"table": table, "overall": overall, "formula": formula, "method": method}
-    stored.save(RECORD, {**stored.record[RECORD], "composition": result})
+
+    arguments = vars(comparison) | {"scale": scale, "classes": classes}
+    result = {"table": table, "overall": overall, **readable(arguments)}
+    writer.save(result, arguments=arguments, columns=comparison.columns(stored))
     return table.copy()

@@ -1,23 +1,21 @@
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._model.estimator import FactorModel
-from .._model.gene_sets import as_pairs, as_sets
-from .._model.inputs import Aligned
-from .._model.schema import Metadata
-from .._model.structure import IdentificationWarning
-from .._scverse import reading, writing
+from .._fit.fitting import fit_identified
+from .._model.options import Options
 from .._scverse.container import Container, Data
-from .._scverse.keys import Keys
-from .._scverse.preprocessing import target_sums
+from .._scverse.query import target_sums
+from .._scverse.request import HIGHLY_VARIABLE, Selection, read_request
+from .._scverse.slots import CellResults
+from .._scverse.transaction import copied
+from .._scverse.writing import check_room, stage_fit
+from .._store.keys import Keys
 
 
 def factor(
@@ -28,7 +26,7 @@ def factor(
     sample_key: str | None = None,
     modalities: str | Iterable[str] | None = None,
     layer: str | Mapping[str, str | None] | None = None,
-    mask_var: str | np.ndarray | Mapping[str, Any] | None = reading.HIGHLY_VARIABLE,
+    mask_var: str | np.ndarray | Mapping[str, Any] | None = HIGHLY_VARIABLE,
     likelihood: Any = "auto",
     size_factor_key: str | bool | Mapping[str, str | bool | None] | None = None,
     covariates: str | Mapping[str, str] | None = None,
@@ -94,7 +92,7 @@ def factor(
     tol, max_iter, progress
         As in :class:`~mufactor.FactorModel`.
     key_added
-        Replaces `factor` in the name of every slot.
+        Replaces `factor` in the name of every slot. It is refused if anything else already has one of those names.
     rng
         Seed of the starting values.
     copy
@@ -120,62 +118,39 @@ def factor(
     >>> mdata.obsm["X_factor"].shape
     (600, 3)
     """
-    options = {name: value for name, value in locals().items() if name not in ("data", "key_added", "copy")}
+    selection = Selection(
+        donor_key=donor_key,
+        sample_key=sample_key,
+        modalities=modalities,
+        layer=layer,
+        mask_var=mask_var,
+        size_factor_key=size_factor_key,
+        gene_symbols=gene_symbols,
+    )
+    options = Options(
+        n_factors=n_factors,
+        likelihood=likelihood,
+        covariates=covariates,
+        latent_covariates=latent_covariates,
+        n_donor_factors=n_donor_factors,
+        programs=programs,
+        residual_links=residual_links,
+        noise=noise,
+        rotation=rotation,
+        moderate=moderate,
+        tol=tol,
+        max_iter=max_iter,
+        progress=progress,
+        rng=rng,
+    )
     keys = Keys(key_added)
-    writing.check_writable(data, copy)
-    model, inputs, metadata, arguments = prepare(data, **options)
-    with refusing_excess_factors():
-        posterior = model._fit(inputs, metadata)
-    arguments["target_sums"] = target_sums(inputs)
-    positions = {name: np.r_[own] for name, own in model.modalities_.items()}
-    target = data.copy() if copy else data
-    writing.write_fit(target, Container(data).cells, keys, model, posterior, arguments, positions)
-    return target if copy else None
+    container = copied(Container(data)) if copy else Container(data)
+    request = read_request(container, selection, options)
+    check_room(container, keys, request.origin.modalities)
 
+    fit, posterior = fit_identified(request.observations, request.options)
 
-def prepare(
-    data: Data, n_factors: int | None = None, **given: Any
-) -> tuple[FactorModel, dict[str, Aligned], Metadata, dict[str, Any]]:
-    """Turn `factor`'s arguments into an unfitted model, its input, and a record of where that came from."""
-    bound = inspect.signature(factor).bind(data, n_factors, **given)
-    bound.apply_defaults()
-    options, container = bound.arguments, Container(data)
-    layers = reading.choose_modalities(container, options["modalities"], options["layer"])
-    names = list(layers)
-    masks = reading.read_masks(container, names, options["mask_var"])
-    inputs = {name: reading.read_modality(container, name, layers[name], mask=masks[name]) for name in names}
-    programs, links = options["programs"], options["residual_links"]
-    if options["gene_symbols"] is not None:
-        programs, links = reading.resolve_symbols(container, names, options["gene_symbols"], programs, links)
-    model = FactorModel(n_factors, random_state=options["rng"])
-    model.set_params(**{name: options[name] for name in model.get_params() if name in options})
-    model.set_params(
-        likelihood=reading.resolve_limits(container, names, options["likelihood"]),
-        covariates=reading.only_for(container, names, options["covariates"]),
-        programs=as_sets(programs) or None,
-        residual_links=as_pairs(links) or None,
-    )
-    arguments = {
-        "donor_key": options["donor_key"],
-        "sample_key": options["sample_key"],
-        "modalities": {name: name for name in names},
-        "layer": layers,
-        "size_factor_key": reading.only_for(container, names, options["size_factor_key"]),
-    }
-    return (
-        model,
-        inputs,
-        reading.read_metadata(container, arguments["modalities"], arguments, model.get_params()),
-        arguments,
-    )
-
-
-@contextmanager
-def refusing_excess_factors() -> Iterator[None]:
-    """Make an error of what the estimator only warns about."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", IdentificationWarning)
-        try:
-            yield
-        except IdentificationWarning as excess:
-            raise ValueError(str(excess)) from None
+    origin = replace(request.origin, target_sums=target_sums(request.observations.modalities))
+    cells = CellResults.of(fit, posterior)
+    stage_fit(container, keys, request._replace(origin=origin), fit, posterior, cells, is_projection=False).commit()
+    return container.data if copy else None

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._model.transfer import Corrected
+from .._posterior.entries import gather
+from .._posterior.imputation import Corrected
 from .._scverse.container import Data
+from .._scverse.fitted_data import FittedData
 from .._scverse.stored import Stored
-from .._stats.entries import gather
 
 
 def impute(
@@ -55,15 +56,14 @@ def impute(
     (600, 30)
     """
     stored = Stored(data, key)
-    name, columns, labels = stored.used_features(modality, features, gene_symbols)
-    posterior, fit = stored.posterior(), stored.model.fit_
-    index = fit.layout.schema.names.index(name)
-    corrected = Corrected(
-        fit.transfer, index, ~stored.observed[:, index], posterior, fit.layout.schema.positions(posterior.problem)
-    )
-    mean, variance, values = gather(posterior, name, columns, corrected)
+    named = stored.features(gene_symbols)
+    index = named.modality_index(modality)
+    chosen, labels = named.choose(named.modalities[index], features)
+    posterior = FittedData(stored).posterior()
+    mean, variance, values = gather(posterior, chosen, Corrected(stored.fit.transfer, index, posterior))
     imputed = np.isnan(values)
     if keep_observed:
-        mean, variance = np.where(imputed, mean, values), np.where(imputed, variance, 0)
+        mean = np.where(imputed, mean, values)
+        variance = np.where(imputed, variance, 0)
     layers = {"variance": variance, "imputed": imputed}
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)

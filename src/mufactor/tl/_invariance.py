@@ -2,16 +2,18 @@ from __future__ import annotations
 
 from numbers import Real
 
-import numpy as np
 import pandas as pd
 from sklearn.utils import Bunch, check_scalar
 
-from .._model.labels import as_categorical
-from .._scverse import writing
+from .._compare.invariance import invariance as invariance_tables
 from .._scverse.container import Data
-from .._scverse.fitted_units import read_donors
+from .._scverse.fitted_data import FittedData
+from .._scverse.replicates import read_tested_replicates
+from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
-from .._stats import invariance as stats
+from .._store.keys import checked_key
+from .._store.options import readable
+from .._util.labels import as_categorical
 
 MOST_GROUPS = 100
 
@@ -35,6 +37,7 @@ def invariance(
     independent: bool = False,
     gene_symbols: str | None = None,
     key: str = "factor",
+    key_added: str = "invariance",
 ) -> InvarianceTables:
     """Test whether each feature's loadings, intercept and residual variance are the same in all groups.
 
@@ -52,11 +55,14 @@ def invariance(
     donor_key
         The `obs` column of replicates. By default the fit's donors.
     independent
-        For a fit without donors: whether every row is from a donor of its own, or every sample if it has samples.
+        Whether to set donors aside, and take each sample as a replicate, or each row if the fit has no samples.
+        It is refused where the fit's donors show that they aren't independent.
     gene_symbols
         A `var` column of names to use for the features.
     key
         The fit to use.
+    key_added
+        Its name in `uns[key]`. A second result under another name doesn't replace the first.
 
     Returns
     -------
@@ -69,7 +75,7 @@ def invariance(
     - `df`, `pvalue`, `qvalue`: the p-value allows for all groups and factors, and the q-value for all features;
     - `flagged`: whether `qvalue` is below `fdr` and `size` is above 0.15, 0.2 or log 1.5, by table.
 
-    They are also written to `uns["factor"]["invariance"]`.
+    They are also written to `uns[key][key_added]`.
 
     Examples
     --------
@@ -82,15 +88,20 @@ def invariance(
     """
     check_scalar(fdr, "fdr", Real, min_val=0, max_val=1, include_boundaries="right")
     stored = Stored(data, key)
-    writing.check_writable(data)
-    labels, groups = stored.fitted_labels(None, gene_symbols)[1], _groups(stored, groupby)
-    donors, fit = read_donors(stored, donor_key, independent)[0], stored.model.fit_
-    tables = stats.invariance(fit, stored.posterior(), groups, donors, fdr=fdr)
-    modality = np.repeat(np.array(fit.layout.schema.names, dtype=object), np.diff(fit.layout.schema.edges))
+    writer = ResultWriter(stored, "invariance", checked_key(key_added))
+    features = stored.features(gene_symbols)
+    groups = _groups(stored, groupby)
+    donors = read_tested_replicates(stored, donor_key, independent)
+
+    tables = invariance_tables(stored.fit, FittedData(stored).posterior(), groups, donors.codes, fdr=fdr)
+
     for table in tables.values():
-        table.insert(0, "modality", pd.Categorical(modality))
-    stored.save("invariance", {"groupby": groupby, **tables})
-    return InvarianceTables(**{kind: table.set_axis(labels.rename("feature")) for kind, table in tables.items()})
+        table.insert(0, "modality", pd.Categorical(features.modality_names))
+    arguments = {"groupby": groupby, "fdr": fdr, "donor_key": donor_key, "independent": bool(independent)}
+    columns = [groupby, donor_key or stored.origin.donor_key]
+    writer.save(tables | readable(arguments), arguments=arguments, columns=columns)
+    labels = features.labels.rename("feature")
+    return InvarianceTables(**{kind: table.set_axis(labels).copy() for kind, table in tables.items()})
 
 
 def _groups(stored: Stored, groupby: str) -> pd.Categorical:

@@ -2,21 +2,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from .._scverse import writing
-from .._scverse.classes import Classes, embedding_scale, read_batch, read_measurements, write_classes
+from .._classes.embedding import Alignment, adjusted_scores
+from .._classes.fit import ClassFit, ClassOptions, fit_classes
+from .._scverse.classes import ScoredCells, class_slots, read_batch, read_measurements, stage_classes
 from .._scverse.container import Data
-from .._scverse.obs_columns import as_names
+from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
-from .._stats.class_fit import ClassFit
-from .._stats.latent_class_model import LatentClassModel
-from .._stats.mixing import Alignment, adjusted_scores
-
-logger = logging.getLogger("mufactor")
+from .._store.classes import Classes, write_classes
+from .._store.keys import checked_key
+from .._util.labels import as_names
+from .._util.messages import logger
 
 
 def latent_classes(
@@ -30,6 +29,7 @@ def latent_classes(
     tol: float = 3e-4,
     max_iter: int = 500,
     key: str = "factor",
+    key_added: str = "latent_classes",
     rng: int | np.random.Generator | None = 0,
 ) -> None:
     """Find classes of cells, and an embedding in which donors and batches mix.
@@ -56,6 +56,9 @@ def latent_classes(
         The final fit stops when a step changes the log-likelihood by less than `tol` for each cell.
     key
         The fit to use.
+    key_added
+        Its name in `uns[key]`. Any but the default, such as `"coarse"`, also names the slots: `obs["coarse"]`,
+        `obsm["coarse_probs"]`, `obs["coarse_entropy"]` and `obsm["X_coarse_adjusted"]`.
     rng
         The seed.
 
@@ -79,38 +82,31 @@ def latent_classes(
     >>> mdata.obsm["X_factor_adjusted"].shape
     (800, 3)
     """
-    stored, generator = Stored(data, key), np.random.default_rng(rng)
-    writing.check_writable(data)
-    batches, sample_key = _read_batches(stored, as_names(batch_key)), stored.arguments["sample_key"]
-    measurements, annotations = read_measurements(stored, batches, sample_key)
-    options = {"max_classes": max_classes, "n_init": n_init, "search_cells": search_cells, "max_iter": max_iter}
-    model = LatentClassModel(n_classes, **options, tol=tol, random_state=generator)
-    cells = model._fit(measurements.values, annotations)
-    probabilities, scores = adjusted_scores(model.fit_, cells, measurements, generator)
-    alignment, embedding = Alignment.learn(
-        scores @ embedding_scale(stored), probabilities, cells.levels[cells.unit], generator
-    )
-    _report(model.fit_, n_classes, max_classes)
-    write_classes(stored, Classes(model.fit_, alignment, list(batches), sample_key), probabilities, embedding)
+    generator = np.random.default_rng(rng)
+    options = ClassOptions(n_classes, max_classes, n_init, search_cells, tol, max_iter, random_state=generator)
+    stored = Stored(data, key)
+    slots = stored.keys.classes(checked_key(key_added))
+    writer = ResultWriter(stored, "latent_classes", key_added, slots=class_slots(slots))
+    batches = _read_batches(stored, as_names(batch_key))
+    measurements, annotations = read_measurements(ScoredCells.of(stored), batches, stored.origin.sample_key)
 
+    fit, cells = fit_classes(measurements.values, annotations, options)
+    probabilities, scores = adjusted_scores(fit, cells, measurements, generator)
+    points = scores @ stored.fit.embedding_scale
+    alignment, embedding = Alignment.learn(points, probabilities, cells.levels[cells.unit], generator)
+    _report(fit, n_classes, max_classes)
 
-def carry_classes(classes: Classes, query: Stored, batches: pd.DataFrame, *, same_donors: bool) -> None:
-    """Give the cells of a projection the reference's classes, and a place in its embedding."""
-    measurements, annotations = read_measurements(query, batches, classes.sample_key)
-    fit, cells = classes.fit.infer(measurements.values, annotations, reuse=same_donors)
-    probabilities, scores = adjusted_scores(fit, cells, measurements, np.random.default_rng(0))
-    known = classes.fit.labels.find(fit.labels, reuse=same_donors)[0]
-    alignment, embedding = classes.alignment.carry(
-        scores @ embedding_scale(query), probabilities, cells.levels[cells.unit], known
-    )
-    write_classes(query, replace(classes, fit=fit, alignment=alignment), probabilities, embedding)
+    classes = Classes(fit, alignment, list(batches), stored.origin.sample_key)
+    stage_classes(writer.update.transaction, slots, classes.names, probabilities, embedding)
+    arguments = vars(options) | {"random_state": None, "rng": rng, "batch_key": classes.batch_keys}
+    writer.save(write_classes(classes, stored.factor_names), arguments=arguments, columns=None)
 
 
 def _read_batches(stored: Stored, keys: list[str]) -> pd.DataFrame:
     """Read the columns to mix over, less the one that is mixed over anyway."""
-    effects = stored.model.fit_.effects
-    if effects.has_donors or effects.has_samples:
-        keys = [key for key in keys if key != stored.arguments["donor_key" if effects.has_donors else "sample_key"]]
+    if stored.fit.has_donors or stored.fit.has_samples:
+        outermost = stored.origin.donor_key if stored.fit.has_donors else stored.origin.sample_key
+        keys = [key for key in keys if key != outermost]
     batches = pd.DataFrame({key: read_batch(stored.container, key) for key in keys})
     for key, n_levels in batches.nunique().items():
         if n_levels > len(batches) / 2:

@@ -7,14 +7,18 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_scalar
 
-from .._model.labels import unknown
-from .._scverse import obs_columns, writing
+from .._checks.predictive import Replicator, Statistics, by_statistic, predictive_table
+from .._checks.residuals import choose_features
+from .._scverse import obs_columns
 from .._scverse.cell_sample import CellSample
+from .._scverse.comparison import columns_under_test
 from .._scverse.container import Data
+from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
-from .._scverse.tested import columns_under_test
-from .._stats.predictive import Replicator, Summaries, by_statistic, predictive_table
-from .._stats.residual_sample import choose_features
+from .._store.keys import checked_key
+from .._store.options import readable
+from .._util.labels import as_names
+from .._util.messages import listing
 
 
 def predictive_check(
@@ -28,6 +32,7 @@ def predictive_check(
     gene_symbols: str | None = None,
     rng: int | np.random.Generator | None = 0,
     key: str = "factor",
+    key_added: str = "predictive_check",
 ) -> pd.DataFrame:
     """Simulate from the fit, and compare the simulations with the data.
 
@@ -53,13 +58,15 @@ def predictive_check(
         Seed of that choice and of the simulations.
     key
         The fit to use.
+    key_added
+        Its name in `uns[key]`. A second result under another name doesn't replace the first.
 
     Returns
     -------
     A table with a row for each `statistic` and `modality`: the number `n` of values, the share `outside` the
     simulations' 95% range, and the mean (`bias`) and root mean square (`error`) of observed less expected.
 
-    It is stored as `uns[key]["predictive_check"]["summary"]`, and every value in `"table"` beside it.
+    It is stored as `uns[key][key_added]["summary"]`, and every value in `"table"` beside it.
 
     Examples
     --------
@@ -71,32 +78,48 @@ def predictive_check(
     """
     check_scalar(n_simulations, "n_simulations", Integral, min_val=39)
     check_scalar(max_features, "max_features", Integral, min_val=2)
-    writing.check_writable(data)
-    stored, generator = Stored(data, key), np.random.default_rng(rng)
+    stored = Stored(data, key)
+    writer = ResultWriter(stored, "predictive_check", checked_key(key_added))
+    generator = np.random.default_rng(rng)
     sample = CellSample(stored, max_cells, generator)
-    groups, labels = _groups(stored, groupby, sample.cells), sample.labels(gene_symbols)
-    present = choose_features(sample.posterior.problem, max_features if features is None else len(labels), generator)
-    chosen = present if features is None else present[_find(labels[present], obs_columns.as_names(features))]
-    replicator = Replicator(stored.model.fit_, sample.posterior, chosen)
-    table = predictive_table(Summaries(replicator, labels, groups), n_simulations, generator)
+    groupby, groups = _groups(stored, groupby, sample.cells)
+    named = stored.features(gene_symbols)
+    wanted = None if features is None else as_names(features)
+    problem = sample.posterior.problem
+    if wanted is None:
+        chosen = choose_features(problem, max_features, generator)
+    else:
+        chosen = np.sort(named.choose(None, wanted)[0])
+        if len(absent := chosen[~problem.present[chosen]]):
+            raise KeyError(f"These cells have no values of the fitted feature {listing(named.labels[absent])}.")
+
+    replicator = Replicator(stored.fit, sample.posterior, chosen)
+    table = predictive_table(
+        Statistics(replicator, named.labels.to_numpy(dtype=object), groups), n_simulations, generator
+    )
     summary = by_statistic(table)
-    counts = {"n_cells": len(sample.cells), "n_features": len(chosen), "n_simulations": n_simulations}
-    stored.save("predictive_check", {"summary": summary, "table": table, **counts})
+
+    arguments = {
+        "groupby": groupby,
+        "features": wanted,
+        "n_simulations": n_simulations,
+        "max_cells": max_cells,
+        "max_features": max_features,
+        "gene_symbols": gene_symbols,
+        "rng": rng,
+    }
+    result = {"summary": summary, "table": table, "n_cells": len(sample.cells), "n_features": len(chosen)}
+    writer.save(result | readable(arguments), arguments=arguments, columns=[groupby])
     return summary.copy()
 
 
-def _groups(stored: Stored, groupby: str | None, cells: np.ndarray) -> pd.Categorical | None:
+def _groups(stored: Stored, groupby: str | None, cells: np.ndarray) -> tuple[str | None, pd.Categorical | None]:
+    """Name and read the column to contrast, if there is one."""
     container = stored.container
     if groupby is not None:
-        return obs_columns.required({groupby: container.column(groupby)}, cells, "groupby")[groupby].array
-    names = (name for name in (*columns_under_test(stored), "condition") if name in container.column_names())
-    labels = obs_columns.as_variables({name: container.column(name) for name in names}, cells).select_dtypes("category")
-    return labels.iloc[:, 0].array if labels.shape[1] else None
-
-
-def _find(labels: np.ndarray, wanted: list[str]) -> np.ndarray:
-    for name in (name for name in wanted if name not in labels):
-        raise KeyError(unknown("fitted feature", name, labels))
-    if not wanted:
-        raise ValueError("`features` is empty. Name at least one feature.")
-    return np.flatnonzero(pd.Index(labels).isin(wanted))
+        return groupby, obs_columns.required({groupby: container.column(groupby)}, cells, "groupby")[groupby].array
+    names = [name for name in (*columns_under_test(stored), "condition") if name in container.column_names()]
+    variables = obs_columns.as_variables({name: container.column(name) for name in names}, cells)
+    for name, column in variables.select_dtypes("category").items():
+        return str(name), column.array
+    return None, None

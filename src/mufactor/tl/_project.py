@@ -1,24 +1,35 @@
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._model.labels import listing, match, unknown
-from .._model.schema import ModalitySchema, by_modality
-from .._scverse import reading, writing
-from .._scverse.classes import Classes, read_batch
+from .._classes.embedding import adjusted_scores
+from .._fit.inference import infer
+from .._scverse.classes import (
+    ScoredCells,
+    class_names,
+    class_slots,
+    load_classes,
+    read_batch,
+    read_measurements,
+    stage_classes,
+)
 from .._scverse.container import Container, Data
-from .._scverse.keys import Keys
-from .._scverse.preprocessing import check_query
+from .._scverse.query import check_query, match_query
+from .._scverse.reading import read_modality, read_observations
+from .._scverse.request import Request
+from .._scverse.results import result_names
+from .._scverse.slots import CellResults
 from .._scverse.stored import Stored
-from ._latent_classes import carry_classes
-
-logger = logging.getLogger("mufactor")
+from .._scverse.update import Update
+from .._scverse.writing import check_room, stage_fit
+from .._store.classes import Classes, write_classes
+from .._store.keys import Keys
+from .._util.labels import by_modality
+from .._util.messages import logger
 
 
 def project(
@@ -46,7 +57,8 @@ def project(
     query
         The new cells.
     reference
-        An object with a fit. Only its `uns[key]` is read.
+        An object with a fit. Its matrices aren't read. If its features have been renamed, the query may have either
+        their new names or their old ones.
     same_donors
         Whether a donor label that the reference has means the same donor, whose fitted effects are then reused.
         Otherwise all effects are inferred from the query.
@@ -82,87 +94,75 @@ def project(
     >>> query.obsm["X_factor"].shape
     (100, 3)
     """
-    stored, container, keys = Stored(reference, key), Container(query), Keys(key_added or key)
-    writing.check_writable(query)
-    reading.check_var_column(container, gene_symbols)
-    model = stored.model
-    schema = model.fit_.layout.schema
-    names = _pair_modalities(stored, container, modality, gene_symbols)
-    overrides = {"donor_key": donor_key, "sample_key": sample_key, "size_factor_key": size_factor_key}
-    arguments: dict[str, Any] = stored.arguments | {
-        name: value for name, value in overrides.items() if value is not None
+    stored = Stored(reference, key)
+    container = Container(query)
+    keys = Keys(key_added or key)
+    if same_donors:
+        stored.provenance.check_labels()
+    matched = match_query(stored, container, modality, gene_symbols)
+    layers = stored.origin.layer if layer is None else by_modality(layer or None, stored.fit.modality_names, None)
+    origin = replace(
+        stored.origin,
+        donor_key=donor_key or _inherited(stored.origin.donor_key, stored.fit.has_donors, container),
+        sample_key=sample_key or _inherited(stored.origin.sample_key, stored.fit.has_samples, container),
+        modalities={name: found.modality for name, found in matched.items()},
+        layer={name: layers.get(name) for name in matched},
+        size_factor_key=stored.origin.size_factor_key if size_factor_key is None else size_factor_key,
+    )
+    modalities = {
+        name: read_modality(container, found.modality, origin.layer[name], columns=found.columns)
+        for name, found in matched.items()
     }
-    for name, is_modelled in (
-        ("donor_key", model.fit_.effects.has_donors),
-        ("sample_key", model.fit_.effects.has_samples),
-    ):
-        if not is_modelled and overrides[name] is None and arguments[name] not in container.column_names():
-            arguments[name] = None
-    layers = stored.arguments["layer"] if layer is None else by_modality(layer or None, schema.names, None)
-    arguments |= {"modalities": names, "layer": {name: layers.get(name) for name in names}}
-    inputs, positions = {}, {}
-    for own in (own for own in schema.modalities if own.name in names):
-        columns = _match_features(own, container, names[own.name], gene_symbols)
-        logger.info(
-            "%s: the query has %d of %d fitted features.", own.name, (columns[own.used] >= 0).sum(), len(own.used)
-        )
-        inputs[own.name] = reading.read_modality(container, names[own.name], layers.get(own.name), columns=columns)
-        positions[own.name] = np.full(container.modality(names[own.name]).n_vars, -1)
-        positions[own.name][columns[columns >= 0]] = model.modalities_[own.name].start + np.flatnonzero(columns >= 0)
-    metadata = reading.read_metadata(container, names, arguments, model.get_params())
-    classes = Classes.load(stored)
-    batches = _read_batches(container, classes, arguments["sample_key"])
-    posterior = model._infer(inputs, metadata, reuse=same_donors)
+    observations = read_observations(container, modalities, origin, stored.fit.options)
+    check_room(container, keys, origin.modalities.values())
+
+    posterior = infer(stored.fit, observations, reuse=same_donors)
     if check_values:
-        check_query(schema, stored.arguments["target_sums"], inputs, posterior)
-    effects = model.fit_.effects.of_projection(posterior, schema.positions(posterior.problem))
-    model._adopt(replace(model.fit_, effects=effects))
-    writing.write_fit(query, container.cells, keys, model, posterior, arguments, positions, projected=True)
-    if classes is not None:
-        carry_classes(classes, Stored(query, keys.uns), batches, same_donors=same_donors)
+        check_query(stored.fit.schema, origin.target_sums, modalities, posterior)
+    fit = replace(stored.fit, effects=stored.fit.effects.of_projection(posterior))
+
+    results = CellResults.of(fit, posterior)
+    request = Request(observations, fit.options, origin)
+    update = stage_fit(container, keys, request, fit, posterior, results, is_projection=True)
+    cells = ScoredCells(fit, results, posterior.problem.hierarchy, observations.obs)
+    for name in result_names(stored, "latent_classes"):
+        _carry_classes(stored, name, cells, origin.sample_key, update, same_donors)
+    update.commit()
 
 
-def _read_batches(query: Container, classes: Classes | None, sample_key: str | None) -> pd.DataFrame:
+def _inherited(key: str | None, is_modelled: bool, query: Container) -> str | None:
+    """Keep the reference's column, unless the model doesn't need it and the query lacks it."""
+    return key if is_modelled or key in query.column_names() else None
+
+
+def _carry_classes(
+    reference: Stored, name: str, query: ScoredCells, sample_key: str | None, update: Update, same_donors: bool
+) -> None:
+    """Give the query's cells the reference's classes, and a place in its embedding."""
+    classes = load_classes(reference, name)
+    batches = _read_batches(update.transaction.container, classes, sample_key)
+    measurements, annotations = read_measurements(query, batches, classes.sample_key)
+    fit, cells = classes.fit.infer(measurements.values, annotations, reuse=same_donors)
+    probabilities, scores = adjusted_scores(fit, cells, measurements, np.random.default_rng(0))
+    known_levels, _ = classes.fit.labels.find(fit.labels, reuse=same_donors)
+    points = scores @ query.fit.embedding_scale
+    alignment, embedding = classes.alignment.carry(points, probabilities, cells.levels[cells.unit], known_levels)
+
+    slots = update.keys.classes(name)
+    info = replace(reference.index[name], slots=class_slots(slots))
+    update.make_room(name, info.tool, info.entries, info.slots)
+    stage_classes(update.transaction, slots, class_names(reference, name, classes), probabilities, embedding)
+    update.add(name, info, [write_classes(replace(classes, fit=fit, alignment=alignment), query.fit.factor_names)])
+
+
+def _read_batches(query: Container, classes: Classes, sample_key: str | None) -> pd.DataFrame:
     """Read the columns that the reference's classes were mixed over, under the reference's names."""
     batches = pd.DataFrame(index=pd.RangeIndex(len(query.cells)))
-    if classes is None:
-        return batches
     for key in classes.batch_keys:
-        own = sample_key if sample_key and key == classes.sample_key else key
+        query_key = sample_key if sample_key and key == classes.sample_key else key
         try:
-            batches[key] = read_batch(query, own)
+            batches[key] = read_batch(query, query_key)
         except KeyError:
-            logger.info("The query has no %r, and counts as one new batch.", own)
+            logger.info("The query has no %r, and counts as one new batch.", query_key)
             batches[key] = "(query)"
     return batches
-
-
-def _match_features(schema: ModalitySchema, container: Container, name: str, gene_symbols: str | None) -> np.ndarray:
-    """Match names, without the prefixes that `MuData.var_names_make_unique` adds."""
-    found = reading.feature_names(container.modality(name), gene_symbols)
-    wanted = (feature.removeprefix(f"{schema.name}:") for feature in schema.names)
-    return match(wanted, (feature.removeprefix(f"{name}:").removeprefix(f"{schema.name}:") for feature in found))
-
-
-def _pair_modalities(
-    stored: Stored, container: Container, chosen: str | None, gene_symbols: str | None
-) -> dict[str, str]:
-    """Map the model's modalities to the query's."""
-    schemas = stored.model.fit_.layout.schema.modalities
-    if container.is_multimodal and (common := {s.name: s.name for s in schemas if s.name in container.modalities}):
-        return common
-    if container.is_multimodal and len(schemas) > 1:
-        raise ValueError(f"The query has none of the modalities {listing(s.name for s in schemas)}. Rename its own.")
-    pairs = [(schema, name) for schema in schemas for name in container.modalities]
-    if chosen is not None:
-        choices = [name if container.is_multimodal else schema.name for schema, name in pairs]
-        if chosen not in choices:
-            raise KeyError(unknown("modality", chosen, choices))
-        pairs = [pairs[choices.index(chosen)]]
-    shares = [
-        (_match_features(schema, container, name, gene_symbols)[schema.used] >= 0).mean() for schema, name in pairs
-    ]
-    if sum(share > max(shares) / 2 for share in shares) > 1:
-        raise ValueError("The features could belong to more than one modality. Say which with `modality=`.")
-    schema, name = pairs[int(np.argmax(shares))]
-    return {schema.name: name}

@@ -2,31 +2,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.utils import check_scalar
-from tqdm.auto import tqdm
 
-from .._model.estimator import FactorModel
-from .._model.inputs import Aligned
-from .._model.posterior import Posterior
-from .._model.schema import Metadata
-from .._scverse import writing
-from .._scverse.container import Data
-from .._scverse.keys import Keys
-from .._scverse.stored import take_cells
-from .._stats import selection
-from .._stats.folds import deal
-from .._stats.residual_sample import enough_cells, spread_evenly
-from ._factor import prepare, refusing_excess_factors
+from .._checks.n_factors import agree, compare_candidates
+from .._model.options import Options
+from .._scverse.container import Container, Data
+from .._scverse.request import Selection, read_request
+from .._scverse.selection import stage_selection
+from .._scverse.transaction import Slot
+from .._store.keys import Keys, checked_key
+from .._util.messages import logger
 
-logger = logging.getLogger("mufactor")
-
-FEWEST_DONORS = 3
 TOLERANCE = 1e-6
 """Surplus factors creep along a flat likelihood, long after the criteria have settled."""
 
@@ -38,6 +30,7 @@ def select_n_factors(
     n_folds: int = 5,
     progress: bool = True,
     key: str = "factor",
+    key_added: str | None = None,
     rng: int | np.random.Generator | None = 0,
     **factor_arguments: Any,
 ) -> pd.DataFrame:
@@ -58,6 +51,8 @@ def select_n_factors(
         Whether to show a progress bar after three seconds.
     key
         Replaces `factor` in the name of the slot.
+    key_added
+        The whole name of the slot in `uns`. By default `"factor_selection"`.
     rng
         Seed of the folds, the starting values and the null.
     **factor_arguments
@@ -74,7 +69,8 @@ def select_n_factors(
     - `residual_correlation`: the root mean square beyond the model's, and `residual_correlation_limit`;
     - `chosen_by`: the criteria that choose this candidate;
     - `recommended`: true for the fewest factors that predict within one standard error of the best;
-    - `note`: in that row, whether the criteria agree, and whether to try other candidates.
+    - `note`: in that row, whether the criteria agree, and whether to try other candidates;
+    - `n_cells`: how many cells were compared.
 
     Examples
     --------
@@ -84,32 +80,25 @@ def select_n_factors(
     >>> table.query("recommended")["note"].item()
     'All four criteria choose 3.'
     """
-    keys, numbers = Keys(key), _checked(candidates)
+    numbers = _checked(candidates)
     check_scalar(n_folds, "n_folds", Integral, min_val=2)
-    for name in factor_arguments.keys() & {"n_factors", "key_added", "copy"}:
-        raise TypeError(f"`{name}` doesn't apply here: pass `candidates`, and `key` to name the table's slot.")
-    writing.check_writable(data)
+    if refused := factor_arguments.keys() & {"n_factors", "copy"}:
+        raise TypeError(f"`{min(refused)}` doesn't apply here: pass `candidates`. No fit is stored.")
+    container = Container(data)
+    name = Keys(key).selection if key_added is None else checked_key(key_added)
+    transaction = stage_selection(container, name)
     seed = int(np.random.default_rng(rng).integers(2**31))
-    factor_arguments.setdefault("tol", TOLERANCE)
-    template, inputs, metadata, _ = prepare(data, rng=seed, progress=False, **factor_arguments)
+    of_selection = {known.name for known in fields(Selection)}
+    selection = Selection(**{name: value for name, value in factor_arguments.items() if name in of_selection})
+    of_model = {name: value for name, value in factor_arguments.items() if name not in of_selection}
+    request = read_request(container, selection, Options(**{"tol": TOLERANCE, **of_model}, progress=False, rng=seed))
 
-    rows, log_likelihoods, folds = {}, {}, None
-    # The largest goes first, so that one that the data can't identify is refused at once.
-    for n_factors in tqdm(numbers[::-1], "Candidates", delay=3, leave=False, disable=not progress):
-        model = FactorModel(**template.get_params() | {"n_components": n_factors})
-        with refusing_excess_factors():
-            posterior = model._fit(inputs, metadata)
-        folds = folds or _Folds(posterior, n_folds, seed)
-        cells = inputs, _with_size_factors(metadata, model, posterior)
-        rows[n_factors] = selection.describe_fit(model.fit_, _thinned(model, posterior, *cells, seed), seed)
-        log_likelihoods[n_factors] = folds.log_likelihoods(model, *cells)
+    table = compare_candidates(request.observations, request.options, numbers, n_folds, progress)
 
-    assert folds is not None
-    predictions = selection.compare_predictions(np.array([log_likelihoods[n] for n in numbers]), folds.sizes)
-    table = predictions.join(pd.DataFrame([rows[n] for n in numbers])).set_axis(pd.Index(numbers, name="n_factors"))
-    table = selection.recommend(table)
-    logger.log(logging.INFO if selection.agree(table) else logging.WARNING, "%s", "".join(table["note"]))
-    writing.writable(data).uns[keys.selection] = table.copy()
+    logger.log(logging.INFO if agree(table) else logging.WARNING, "%s", "".join(table["note"]))
+    table["n_cells"] = len(container.cells)
+    transaction.put(Slot(None, "uns", name), table.copy())
+    transaction.commit()
     return table
 
 
@@ -118,56 +107,3 @@ def _checked(candidates: Iterable[int]) -> list[int]:
     if len(set(numbers)) < 2:
         raise ValueError(f"`candidates` must list at least two numbers, such as `[5, 10, 15]`, not {candidates!r}.")
     return sorted({int(check_scalar(number, "Each candidate", Integral, min_val=0)) for number in numbers})
-
-
-def _with_size_factors(metadata: Metadata, model: FactorModel, posterior: Posterior) -> Metadata:
-    """Fix each cell's size factors, so that every subset of the cells keeps them."""
-    modalities = zip(model.fit_.layout.schema.modalities, posterior.problem.log_size.T, strict=True)
-    sizes = {m.name: np.exp(log_size) * m.depth.typical for m, log_size in modalities if m.depth.method != "none"}
-    return metadata._replace(size_factors=sizes)
-
-
-def _thinned(
-    model: FactorModel, posterior: Posterior, inputs: dict[str, Aligned], metadata: Metadata, seed: int
-) -> Posterior:
-    """Keep as many cells as the residuals' correlations need."""
-    problem, rng = posterior.problem, np.random.default_rng(seed)
-    cells = spread_evenly(problem.hierarchy.sample_of_cell, enough_cells(problem.n_features), rng)
-    if len(cells) == problem.n_cells:
-        return posterior
-    return model._infer(*take_cells(inputs, metadata, cells), start=posterior.scores[cells, : model.n_components_])
-
-
-class _Folds:
-    """The cells that each fold holds out, and the features that it is scored on. Both serve every candidate."""
-
-    def __init__(self, posterior: Posterior, n_folds: int, seed: int) -> None:
-        units = posterior.problem.hierarchy.donor_of_cell
-        if units.max() + 1 < FEWEST_DONORS:
-            logger.info("With fewer than %d donors of several cells, the folds hold out cells.", FEWEST_DONORS)
-            units = np.arange(len(units))
-        self.of_cell = deal(units, n_folds, np.random.default_rng(seed))
-        self.sizes = np.bincount(self.of_cell)
-        self.scored: dict[int, np.ndarray] = {}
-
-    def log_likelihoods(self, model: FactorModel, inputs: dict[str, Aligned], metadata: Metadata) -> list[float]:
-        found = []
-        for fold in range(len(self.sizes)):
-            trained = _train(model, *take_cells(inputs, metadata, np.flatnonzero(self.of_cell != fold)))
-            scored = self.scored.setdefault(fold, selection.predictable(model, trained))
-            held, annotations = take_cells(inputs, metadata, np.flatnonzero(self.of_cell == fold))
-            for name, own in model.modalities_.items():
-                held[name] = replace(held[name], columns=np.where(scored[own], np.arange(own.stop - own.start), -1))
-            found.append(trained.fit_.log_likelihood(held, annotations))
-        return found
-
-
-def _train(model: FactorModel, inputs: dict[str, Aligned], metadata: Metadata) -> FactorModel:
-    # A warm start would carry over what the fit has learnt from the held-out donors.
-    try:
-        return model._refit(inputs, metadata, warm=False)[0]
-    except ValueError as error:
-        raise ValueError(
-            f"The model can't be fitted without one fold of donors: {str(error).rstrip('.')}. "
-            "Leave out any modality or feature that only one or two donors have."
-        ) from error

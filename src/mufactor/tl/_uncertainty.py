@@ -1,23 +1,27 @@
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.utils import check_scalar
 from tqdm.auto import tqdm
 
-from .._model.estimator import FactorModel
-from .._model.labels import as_categorical, listing, unknown
-from .._scverse import writing
+from .._checks import resampling
+from .._data.inputs import Observations
+from .._fit.fitting import refit, warn_unless_converged
+from .._fit.result import FitResult
 from .._scverse.container import Data
-from .._scverse.replicates import replicates
-from .._scverse.stored import Stored, take_cells
-from .._stats import resampling
-
-logger = logging.getLogger("mufactor")
+from .._scverse.fitted_data import FittedData
+from .._scverse.replicates import Replicates, read_replicates
+from .._scverse.results import ResultWriter
+from .._scverse.stored import Stored
+from .._store.keys import checked_key
+from .._store.options import readable
+from .._util.messages import listing, logger, unknown
 
 FEWEST_DONORS = 3
 
@@ -31,6 +35,7 @@ def uncertainty(
     independent: bool = False,
     progress: bool = True,
     key: str = "factor",
+    key_added: str = "uncertainty",
     rng: int | np.random.Generator | None = 0,
 ) -> pd.DataFrame:
     """Estimate standard errors of the loadings and ψ, and each factor's stability, by resampling donors.
@@ -50,11 +55,14 @@ def uncertainty(
     donor_key
         The `obs` column to resample. By default the fit's donors, else its samples, else the cells.
     independent
-        Whether to resample cells. The errors then describe these donors, and not others like them.
+        Whether to set donors aside, and take each sample as a replicate, or each row if the fit has no samples.
+        The errors then describe these donors, and not others like them.
     progress
         Whether to show a progress bar after three seconds.
     key
         The fit to use.
+    key_added
+        Its name in `uns[key]`. Any but the default also replaces `factor` in the slots of the standard errors.
     rng
         Seed for grouping or drawing the donors.
 
@@ -68,7 +76,7 @@ def uncertainty(
     - `stable`: whether `stability` is at least 0.9.
 
     It also writes `varm["factor_loadings_se"]` and `var["factor_psi_se"]`, in the data's units, and
-    `uns["factor"]["uncertainty"]`, whose `df` is the degrees of freedom for t intervals.
+    `uns[key][key_added]`, whose `df` is the degrees of freedom for t intervals.
 
     Examples
     --------
@@ -84,74 +92,96 @@ def uncertainty(
         raise ValueError(unknown("method", method, resampling.DEFAULT_RESAMPLES))
     n_resamples = resampling.DEFAULT_RESAMPLES[method] if n_resamples is None else n_resamples
     check_scalar(n_resamples, "n_resamples", Integral, min_val=FEWEST_DONORS)
-    stored, generator = Stored(data, key), np.random.default_rng(rng)
-    writing.check_writable(data)
+    stored = Stored(data, key)
+    fit = stored.fit
+    slots = stored.keys.errors(checked_key(key_added))
+    writer = ResultWriter(stored, "uncertainty", key_added, slots={"varm": [slots.loadings], "var": [slots.psi]})
     _check_fitted_cells(stored)
-    donors = _donors(stored, donor_key, independent)
-    codes = np.arange(len(stored.cells)) if donors is None else donors.codes.astype(np.intp)
-    names = stored.cells if donors is None else donors.categories
-    scheme = resampling.Scheme.of(method, codes, n_resamples, generator)
+    replicates = _replicates(stored, donor_key, independent)
+    generator = np.random.default_rng(rng)
+    scheme = resampling.Scheme.of(method, replicates.codes, n_resamples, generator)
 
-    refits = _refits(stored, scheme, names, generator, relabel=donors is not None)
+    refits = _refits(stored, scheme, replicates, generator)
     with tqdm(refits, "Refitting", scheme.n_resamples, delay=3, leave=False, disable=not progress) as bar:
-        found = resampling.spread(stored.model, bar, scheme.inflation)
-    table = resampling.stability(found, scheme.inflation, stored.factor_names)
-    is_named = method == "jackknife" and donors is not None
-    table["most_influential"] = [
-        ", ".join(names[np.unique(codes[scheme.fold_of_cell == fold])]) if is_named else ""
-        for fold in found.congruence.argmin(axis=0)
-    ]
+        spread = resampling.spread(fit, bar, scheme.inflation)
+    table = resampling.stability(spread, scheme.inflation, fit.factor_names)
+    table["most_influential"] = ""
+    if method == "jackknife" and replicates.kind != "cell":
+        left_out = [
+            np.unique(replicates.codes[scheme.fold_of_cell == fold]) for fold in spread.congruence.argmin(axis=0)
+        ]
+        table["most_influential"] = [", ".join(replicates.names[codes]) for codes in left_out]
 
-    positions = {stored.arguments["modalities"][name]: places for name, places in stored.positions().items()}
-    errors = {stored.keys.loadings_se: found.loadings_se, stored.keys.psi_se: found.psi_se}
-    writing.write_features(writing.writable(data), errors, positions)
-    about = {"method": method, "unit": "cell" if donors is None else "donor", "df": scheme.df}
-    stored.save("uncertainty", about | {"stability": table.copy(), "congruence": found.congruence})
+    transaction = writer.update.transaction
+    transaction.put_features(slots.loadings, fit.features.over_inputs(spread.loadings_se, fill=0.0), stored.places)
+    transaction.put_features(slots.psi, fit.features.over_inputs(spread.psi_se), stored.places)
+    arguments = {
+        "method": method,
+        "n_resamples": n_resamples,
+        "donor_key": donor_key,
+        "independent": bool(independent),
+        "rng": rng,
+    }
+    result = {"unit": replicates.kind, "df": scheme.df, "stability": table.copy(), "congruence": spread.congruence}
+    writer.save(result | readable(arguments), arguments=arguments, columns=None)
     return table
 
 
 def _check_fitted_cells(stored: Stored) -> None:
     if stored.is_projection:
         raise ValueError("These cells were projected, not fitted. Run `mf.tl.uncertainty` on the reference.")
-    if len(stored.cells) != (n_fitted := stored.model.fit_.effects.sample_sizes.sum()):
+    if len(stored.cells) != (n_fitted := stored.fit.n_cells):
         raise ValueError(
             f"The fit's uncertainty comes from all of its {n_fitted} cells, and this object has {len(stored.cells)}. "
             "Run `mf.tl.uncertainty` before subsetting, or fit again."
         )
 
 
-def _donors(stored: Stored, donor_key: str | None, independent: bool) -> pd.Categorical | None:
-    donors = replicates(stored, donor_key, independent)
-    if donors is None and not independent:
+def _replicates(stored: Stored, donor_key: str | None, independent: bool) -> Replicates:
+    replicates = read_replicates(stored, donor_key, independent)
+    if replicates.kind == "cell" and not independent:
         logger.warning("This fit has no donors, so cells are resampled. If they share donors, pass `donor_key=`.")
-    if donors is not None and len(donors.categories) < FEWEST_DONORS:
+    if len(replicates.names) < FEWEST_DONORS:
         raise ValueError(
-            f"Resampling needs at least {FEWEST_DONORS} donors, and there are {len(donors.categories)}. "
-            "`independent=True` resamples cells, which gives errors that describe only these donors."
+            f"Resampling needs at least {FEWEST_DONORS} {replicates.kind}s, and there are {len(replicates.names)}. "
+            + _smaller_units(stored, replicates)
         )
-    return donors
+    return replicates
+
+
+def _smaller_units(stored: Stored, replicates: Replicates) -> str:
+    if replicates.kind == "donor":
+        smaller = "cells" if stored.origin.sample_key is None else "samples"
+        return f"`independent=True` resamples {smaller}, which gives errors that describe only these donors."
+    return "To resample cells, pass a column that names each cell as `donor_key`."
 
 
 def _refits(
-    stored: Stored, scheme: resampling.Scheme, names: pd.Index, rng: np.random.Generator, relabel: bool
-) -> Iterator[FactorModel]:
-    (inputs, metadata), scores = stored.inputs(), stored.scores
-    level = "groups" if stored.model.fit_.effects.has_donors else "samples"
+    stored: Stored, scheme: resampling.Scheme, replicates: Replicates, rng: np.random.Generator
+) -> Iterator[FitResult]:
+    observations = FittedData(stored).observations
+    options = replace(stored.fit.options, progress=False)
     for cells, copy, left_out in scheme.resamples(rng):
-        own, annotations = take_cells(inputs, metadata, cells)
-        if relabel and copy.any() and (labels := getattr(annotations, level)) is not None:
-            annotations = annotations._replace(**{level: _as_new_donors(labels, copy)})
+        drawn = observations.take(cells)
+        if replicates.kind != "cell" and copy.any():
+            drawn = _with_new_labels(drawn, copy)
         try:
-            yield stored.model._refit(own, annotations, start=scores[cells], progress=False)[0]
+            fit, _ = refit(stored.fit, drawn, options, scores=stored.scores[cells])
         except ValueError as error:
             raise ValueError(
-                f"The model can't be fitted without {listing(names[left_out])}: {str(error).rstrip('.')}. "
-                "Leave out what only they have, or resample cells with `independent=True`."
+                f"The model can't be fitted without {listing(replicates.names[left_out])}: {str(error).rstrip('.')}. "
+                f"Leave out what only they have. {_smaller_units(stored, replicates)}"
             ) from error
+        warn_unless_converged(fit)
+        yield fit
 
 
-def _as_new_donors(labels: pd.Series, copy: np.ndarray) -> pd.Categorical:
-    """Give each further draw of a donor its own label, and so its own effects."""
-    donors = as_categorical(labels)
-    names = [f"{name}\n{draw}" if draw else name for draw in range(copy.max() + 1) for name in donors.categories]
-    return pd.Categorical.from_codes(copy * len(donors.categories) + donors.codes, names)
+def _with_new_labels(drawn: Observations, copy: np.ndarray) -> Observations:
+    """Give each further draw of a donor its own label, and so its own effects. Without donors, do so for samples."""
+    level = "samples" if drawn.donors is None else "donors"
+    labels = getattr(drawn, level)
+    if labels is None:
+        return drawn
+    names = [f"{name}\n{draw}" if draw else name for draw in range(copy.max() + 1) for name in labels.categories]
+    relabelled: dict[str, Any] = {level: pd.Categorical.from_codes(copy * len(labels.categories) + labels.codes, names)}
+    return replace(drawn, **relabelled)

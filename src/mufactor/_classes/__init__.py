@@ -1,0 +1,1 @@
+"""Latent classes of cells, and the embedding in which donors mix."""

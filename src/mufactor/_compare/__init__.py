@@ -1,0 +1,1 @@
+"""Comparisons of conditions, with donors as the replicates."""

@@ -1,0 +1,1 @@
+"""Matrices as aligned blocks of cells, wherever they are kept."""

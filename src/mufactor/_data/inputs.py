@@ -1,0 +1,111 @@
+"""What the estimator takes: a matrix, or a mapping from modality to matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.utils import check_array
+
+from .source import Source
+
+SINGLE = "X"
+"""The name of the only modality of a plain matrix."""
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """A matrix, with how its rows and columns map to the model's cells and features. Nothing is copied."""
+
+    matrix: Any
+    rows: np.ndarray
+    """Each cell's row, or -1 where the cell lacks the modality."""
+    names: np.ndarray | None = None
+    columns: np.ndarray | None = None
+    """For a fitted model: the column of each of its features, or -1 where it is absent."""
+    mask: np.ndarray | None = None
+    """The columns to fit."""
+    recorded_totals: np.ndarray | None = None
+    """Each cell's total count before any features were removed."""
+    is_cut: bool = False
+    """Whether the columns are known to be a selection of variable features."""
+    screened: bool = False
+    """Whether empty cells are already marked in `rows`."""
+
+    def source(self, columns: np.ndarray) -> Source:
+        return Source(self.matrix, self.rows).with_columns(columns)
+
+    def without_cells(self, cells: np.ndarray) -> Aligned:
+        rows = self.rows.copy()
+        rows[cells] = -1
+        return replace(self, rows=rows)
+
+
+def is_lazy(matrix: Any) -> bool:
+    """Say whether a matrix is on disk or in Dask, so that converting it would load it."""
+    return hasattr(matrix, "chunks") or hasattr(matrix, "to_memory")
+
+
+def align(X: Any) -> dict[str, Aligned]:
+    """Wrap each modality, in the order given."""
+    inputs = {
+        str(name): _align(name, matrix) for name, matrix in (X if isinstance(X, Mapping) else {SINGLE: X}).items()
+    }
+    if len(sizes := {len(aligned.rows) for aligned in inputs.values()}) != 1:
+        raise ValueError(
+            f"Every modality needs a row for each cell, but the row counts are {sorted(sizes)}. "
+            "Fill a cell's row with NaN where it lacks a modality."
+        )
+    indexes = [
+        matrix.index for matrix in (X.values() if isinstance(X, Mapping) else ()) if isinstance(matrix, pd.DataFrame)
+    ]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise ValueError("The modalities' rows are labelled differently. Reindex them to the same cells, in one order.")
+    return inputs
+
+
+def _align(name: Any, matrix: Any) -> Aligned:
+    if not isinstance(matrix, Aligned):
+        names = matrix.columns.astype(str).to_numpy(dtype=object) if isinstance(matrix, pd.DataFrame) else None
+        if not is_lazy(matrix):
+            matrix = check_array(matrix, accept_sparse="csr", ensure_all_finite=False, input_name=str(name))
+        matrix = Aligned(matrix, np.arange(matrix.shape[0]), names)
+    values = matrix.matrix
+    if len(values.shape) != 2 or np.dtype(values.dtype).kind not in "biuf":
+        raise ValueError(f"Modality {name!r} isn't a matrix of real numbers: {values.shape}, {values.dtype}.")
+    if hasattr(values, "to_memory") and values.format == "csc":
+        values = values.to_memory()  # Rows can't be streamed from a file of columns.
+    return replace(matrix, matrix=values.tocsr() if sparse.issparse(values) else values)
+
+
+@dataclass(frozen=True)
+class Observations:
+    """The matrices, and what comes with them for each cell."""
+
+    modalities: dict[str, Aligned]
+    donors: Any = None
+    samples: Any = None
+    obs: pd.DataFrame | None = None
+    size_factors: Any = None
+    """An array, `False` for none, `None` to find them from the counts, or a mapping from modality to these."""
+
+    @property
+    def n_cells(self) -> int:
+        return len(next(iter(self.modalities.values())).rows)
+
+    def take(self, cells: np.ndarray) -> Observations:
+        """Keep or repeat some cells, without copying any matrix. Size factors must be arrays by modality."""
+
+        def rows_of(table: Any) -> Any:
+            return None if table is None else table.take(cells)
+
+        modalities = {
+            name: replace(aligned, rows=aligned.rows[cells], recorded_totals=None)
+            for name, aligned in self.modalities.items()
+        }
+        size_factors = {name: sizes[cells] for name, sizes in self.size_factors.items()}
+        return Observations(modalities, rows_of(self.donors), rows_of(self.samples), rows_of(self.obs), size_factors)

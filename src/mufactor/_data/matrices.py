@@ -1,0 +1,132 @@
+"""The operations that a block's matrix needs, whether it is dense or CSR."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from .._util.grouping import tiles
+from . import kernels
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
+
+
+def take_rows(matrix: Any, rows: np.ndarray) -> Any:
+    """Take rows, without a copy where they are consecutive."""
+    if len(rows) == 0:
+        return np.empty((0, matrix.shape[1]), np.float32)
+    first, last = int(rows[0]), int(rows[-1]) + 1
+    if last - first == len(rows) and (np.diff(rows) == 1).all():
+        return row_range(matrix, first, last)
+    if isinstance(matrix, np.ndarray) or sparse.issparse(matrix):
+        return matrix[rows]
+    # Files are read in increasing order, and in one piece unless that would mostly be waste.
+    wanted, order = np.unique(rows, return_inverse=True)
+    first, last = int(wanted[0]), int(wanted[-1]) + 1
+    return matrix[first:last][rows - first] if last - first <= 4 * len(rows) else matrix[wanted][order]
+
+
+def row_range(matrix: Any, first: int, last: int) -> Any:
+    """Rows `first` to `last` of a dense, CSR or on-disk matrix."""
+    if not sparse.issparse(matrix):
+        return matrix[first:last]
+    # Set as attributes, since SciPy's slicing and its constructor both copy.
+    view = sparse.csr_array((last - first, matrix.shape[1]), dtype=matrix.dtype)
+    start, stop = matrix.indptr[first], matrix.indptr[last]
+    view.data, view.indices = matrix.data[start:stop], matrix.indices[start:stop]
+    view.indptr = (matrix.indptr[first : last + 1] - start).astype(view.indices.dtype)
+    return view
+
+
+def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
+    """Take columns, as a C-ordered array or a CSR array without duplicates, of floats. The input is left alone.
+
+    A column of -1 is filled with zeros.
+    """
+    if columns is not None and (columns < 0).any():
+        return _widened(tidy(matrix, columns[columns >= 0]), columns >= 0)
+    dtype = np.float32 if matrix.dtype.itemsize <= 4 and matrix.dtype.kind == "f" else np.float64
+    if not sparse.issparse(matrix):
+        matrix = np.asarray(matrix)
+        return np.ascontiguousarray(matrix if columns is None else np.take(matrix, columns, axis=1), dtype=dtype)
+    matrix = row_range(matrix.tocsr(), 0, matrix.shape[0])
+    if columns is not None:
+        matrix = matrix[:, columns]
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    matrix.data = matrix.data.astype(dtype, copy=False)
+    return matrix
+
+
+def _widened(matrix: Matrix, present: np.ndarray) -> Matrix:
+    shape = matrix.shape[0], len(present)
+    if isinstance(matrix, np.ndarray):
+        wide = np.zeros(shape, matrix.dtype)
+        wide[:, present] = matrix
+        return wide
+    places = np.flatnonzero(present).astype(matrix.indices.dtype)
+    return sparse.csr_array((matrix.data, places[matrix.indices], matrix.indptr), shape=shape)
+
+
+def to_dense(matrix: Matrix) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def stored_values(matrix: Matrix) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.data
+
+
+def with_values(matrix: Matrix, values: np.ndarray) -> Matrix:
+    """Replace the stored values."""
+    if isinstance(matrix, np.ndarray):
+        return values
+    out = row_range(matrix, 0, matrix.shape[0])
+    out.data = values
+    return out
+
+
+def by_entry(matrix: Matrix, values: np.ndarray, axis: int) -> np.ndarray:
+    """Spread a value for each row (`axis=0`) or column so that it broadcasts against the stored values."""
+    if isinstance(matrix, np.ndarray):
+        return values[:, None] if axis == 0 else values
+    return np.repeat(values, np.diff(matrix.indptr)) if axis == 0 else values[matrix.indices]
+
+
+def kernel_arguments(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    if isinstance(matrix, np.ndarray):
+        return matrix.ravel(), None, np.arange(len(matrix) + 1) * matrix.shape[1]
+    return matrix.data, matrix.indices, matrix.indptr
+
+
+def times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
+    """`matrix @ right` in float64."""
+    if not isinstance(matrix, np.ndarray):
+        return kernels.csr_times(matrix.data, matrix.indices, matrix.indptr, np.ascontiguousarray(right))
+    out = np.empty((len(matrix), right.shape[1]))
+    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
+        out[rows] = matrix[rows].astype(np.float64, copy=False) @ right
+    return out
+
+
+def transposed_times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
+    """`matrix.T @ right` in float64."""
+    if not isinstance(matrix, np.ndarray):
+        right = np.ascontiguousarray(right)
+        return kernels.csr_transposed_times(matrix.data, matrix.indices, matrix.indptr, right, matrix.shape[1])
+    out = np.zeros((right.shape[1], matrix.shape[1]))
+    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
+        out += right[rows].T @ matrix[rows].astype(np.float64, copy=False)
+    return out.T
+
+
+def centred_sums(matrix: Matrix, groups: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Find the groups present, each one's column sums of `matrix - center`, and the columns' sums of squares."""
+    present, local, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if isinstance(matrix, np.ndarray):
+        return present, *kernels.group_sums(*kernel_arguments(matrix), local, len(present), center)
+    sums, squares = kernels.group_sums(*kernel_arguments(matrix), local, len(present), np.zeros_like(center))
+    squares += center * (len(groups) * center - 2 * sums.sum(axis=0))
+    return present, sums - sizes[:, None] * center, squares

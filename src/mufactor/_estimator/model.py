@@ -1,0 +1,298 @@
+"""`FactorModel`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags, check_array
+from sklearn.utils.validation import validate_data
+
+from .._data.inputs import SINGLE, Aligned, Observations, align, is_lazy
+from .._fit.fitting import plan_fit, run_fit
+from .._fit.generation import draw_cells, expected_values
+from .._fit.inference import infer, log_likelihood
+from .._fit.result import FitResult
+from .._model.identification import IdentificationWarning
+from .._model.options import Options
+from .._posterior.cells import Posterior
+from .._util.estimators import refitting
+from .._util.memory import require_memory
+from .._util.messages import warn
+from .attributes import FittedAttributes
+
+_ROUTED = dict.fromkeys(("groups", "samples", "obs", "size_factors"), True)
+
+
+class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
+    """Factor analysis of several modalities, with random effects of donors and samples.
+
+    `X` is a matrix of cells × features, or a mapping from modality to such a matrix. A matrix may be dense,
+    sparse, a DataFrame, on disk or a Dask array. A row of NaN means that the cell lacks that modality.
+    Methods that take `X` also take, for each cell:
+
+    - `groups`: its donor;
+    - `samples`: its sample within the donor;
+    - `obs`: a DataFrame for the formulas. A modality's own formula prefers a column named `"modality:column"`;
+    - `size_factors`: an array or a mapping by modality, or `False` for none. By default they come from the counts.
+
+    With scikit-learn's metadata routing on, all four are requested by default.
+
+    Parameters
+    ----------
+    n_components
+        Number of free factors. By default 10, or the most that the data can identify.
+    likelihood
+        `"auto"`, `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"` or a
+        :class:`Censored`; or a mapping from modality to one of these.
+    covariates
+        A formula for effects on the features, or a mapping from modality to formula.
+    latent_covariates
+        A formula for effects on the factors.
+    n_donor_factors
+        Number of factors that vary between donors only.
+    programs
+        Factors that load only on given features: `{name: features}`, or a table with `source` and `target`.
+    residual_links
+        Pairs of Gaussian features whose residuals may correlate.
+    noise
+        Whether each `"feature"` or each `"modality"` has its own ψ, or one is `"shared"`.
+    rotation
+        `"varimax"`, `"promax"`, or `None` for principal axes.
+    moderate
+        Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood,
+        and a number multiplies the priors' weight.
+    tol
+        Stop when three steps together gain less than this for each entry of the data. By default 1e-10 for the
+        exact solver, and 1e-6 for other families.
+    max_iter
+        The most steps to take.
+    progress
+        Whether to show a progress bar once a fit has taken three seconds.
+    random_state
+        Seed of the starting values.
+
+    Examples
+    --------
+    >>> import mufactor as mf
+    >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=3)
+    >>> X = {name: adata.X for name, adata in mdata.mod.items()}
+    >>> model = mf.FactorModel(3).fit(X, groups=mdata.obs["donor"])
+    >>> model.transform(X, groups=mdata.obs["donor"]).shape
+    (600, 3)
+    """
+
+    __metadata_request__fit: ClassVar = _ROUTED
+    __metadata_request__transform: ClassVar = _ROUTED
+    # `Pipeline.score` always routes `sample_weight`, even when it is None.
+    __metadata_request__score: ClassVar = _ROUTED | {"sample_weight": None}
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        likelihood: Any = "auto",
+        covariates: str | Mapping[str, str] | None = None,
+        latent_covariates: str | None = None,
+        n_donor_factors: int = 0,
+        programs: Mapping[str, Any] | pd.DataFrame | None = None,
+        residual_links: Any = None,
+        noise: str = "feature",
+        rotation: str | None = "varimax",
+        moderate: bool | float = True,
+        tol: float | None = None,
+        max_iter: int = 1000,
+        progress: bool = True,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.likelihood = likelihood
+        self.covariates = covariates
+        self.latent_covariates = latent_covariates
+        self.n_donor_factors = n_donor_factors
+        self.programs = programs
+        self.residual_links = residual_links
+        self.noise = noise
+        self.rotation = rotation
+        self.moderate = moderate
+        self.tol = tol
+        self.max_iter = max_iter
+        self.progress = progress
+        self.random_state = random_state
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        samples: Any = None,
+        obs: Any = None,
+        size_factors: Any = None,
+    ) -> Self:
+        """Fit the model. `y` is ignored."""
+        self._fit(X, groups, samples, obs, size_factors)
+        return self
+
+    def fit_transform(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        samples: Any = None,
+        obs: Any = None,
+        size_factors: Any = None,
+    ) -> np.ndarray:
+        """Fit the model, and return the posterior mean scores, (cells, factors)."""
+        return self._fit(X, groups, samples, obs, size_factors).scores[:, : self.n_components_]
+
+    def transform(
+        self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
+    ) -> np.ndarray:
+        """Find posterior mean scores, (cells, factors).
+
+        Donors and samples that `fit` saw keep their fitted effects, and those of new ones are inferred.
+        A modality may be left out, and a feature may be all NaN.
+        """
+        posterior = infer(self._result, Observations(self._match(X), groups, samples, obs, size_factors))
+        return posterior.scores[:, : self.n_components_]
+
+    def score_variances(
+        self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
+    ) -> np.ndarray:
+        """Find the posterior variances of `transform`'s scores, given the fitted parameters."""
+        posterior = infer(self._result, Observations(self._match(X), groups, samples, obs, size_factors))
+        return posterior.variances(self.n_components_)
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        samples: Any = None,
+        obs: Any = None,
+        size_factors: Any = None,
+    ) -> float:
+        """Find the log-likelihood per cell, or its bound, with all donor and sample effects integrated out."""
+        fit = self._result
+        observations = Observations(self._match(X), groups, samples, obs, size_factors)
+        return float(log_likelihood(fit, observations) / observations.n_cells)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """Find the values expected at these scores, (cells, features of all modalities).
+
+        They are for a typical donor, the covariates' means and size factor 1. Unused features get their mean.
+        """
+        scores = check_array(X)
+        if scores.shape[1] != self.n_components_:
+            raise ValueError(f"Expected {self.n_components_} scores for each cell, not {scores.shape[1]}.")
+        return expected_values(self._result, scores)
+
+    def sample(
+        self,
+        n_samples: int = 1,
+        *,
+        groups: Any = None,
+        samples: Any = None,
+        obs: Any = None,
+        size_factors: Any = None,
+        random_state: Any = None,
+    ) -> np.ndarray | dict[str, np.ndarray]:
+        """Draw cells from the model, as a matrix, or by modality if it was fitted to a mapping.
+
+        Each label in `groups` is a new donor. Without labels, every cell comes from a donor of its own.
+        `size_factors` are relative to a typical fitted cell.
+        """
+        fit = self._result
+        require_memory(32 * n_samples * self.n_features_in_, "This sample", "Draw fewer cells at a time.")
+        donors = np.arange(n_samples) if groups is None else groups
+        hierarchy = fit.hierarchy_of(n_samples, donors, donors if samples is None else samples)
+        values = draw_cells(fit, hierarchy, obs, size_factors, np.random.default_rng(random_state))
+        if fit.modality_names == [SINGLE]:
+            return values
+        return {name: values[:, columns] for name, columns in self.modalities_.items()}
+
+    def get_covariance(self) -> np.ndarray:
+        """Find the covariance of the features among the cells of one donor or sample, `Λ Cov(ζ) Λ' + Ψ`.
+
+        For other families than the Gaussian it is on the scale of η, with the noise as in `variance_explained_`.
+        """
+        return self._estimates.input_covariance()
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the factors: programs first, then `Factor1` and so on."""
+        names = self._result.factor_names
+        if input_features is not None:
+            if len(input_features) != self.n_features_in_:
+                raise ValueError(
+                    f"input_features should have length equal to number of features ({self.n_features_in_})."
+                )
+            if not np.array_equal(input_features, getattr(self, "feature_names_in_", input_features)):
+                raise ValueError("input_features is not equal to feature_names_in_.")
+        return np.array(names, dtype=object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "fit_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fit(self, X: Any, groups: Any, samples: Any, obs: Any, size_factors: Any) -> Posterior:
+        parameters = self.get_params(deep=False)
+        options = Options(n_factors=parameters.pop("n_components"), rng=parameters.pop("random_state"), **parameters)
+        with refitting(self) as model:
+            modalities = align(X if _is_mapping(X) else model._validated(X, reset=True))
+            plan = plan_fit(Observations(modalities, groups, samples, obs, size_factors), options)
+            if plan.objection:
+                warn(plan.objection, IdentificationWarning)
+            model.fit_, posterior = run_fit(plan)
+            model.n_features_in_ = len(model.fit_.features.input_names)
+        return posterior
+
+    def _match(self, X: Any) -> dict[str, Aligned]:
+        """Say which of the fitted modalities `X` holds."""
+        if _is_mapping(X):
+            return align(X)
+        name, *others = self._result.modality_names
+        if isinstance(X, pd.DataFrame) and not hasattr(self, "feature_names_in_") and not others:
+            return align({name: X})
+        (aligned,) = align(self._validated(X, reset=False)).values()
+        if aligned.matrix.shape[1] != self.n_features_in_:
+            raise ValueError(f"X has {aligned.matrix.shape[1]} features, but the model has {self.n_features_in_}.")
+        if others:
+            raise ValueError(f"This model needs a mapping from modality to matrix, for {[name, *others]}.")
+        return {name: Aligned(aligned.matrix, aligned.rows)}
+
+    def _validated(self, X: Any, reset: bool) -> dict[str, Any]:
+        """Check one matrix as scikit-learn does, and make it the only modality."""
+        if is_lazy(X):
+            return {SINGLE: X}
+        checked = validate_data(
+            self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=2 if reset else 1
+        )
+        return {SINGLE: X if isinstance(X, pd.DataFrame) else checked}
+
+
+def estimator_of(fit: FitResult) -> FactorModel:
+    """Wrap a fit's result as the estimator that would have given it."""
+    parameters = dict(vars(fit.options))
+    model = FactorModel(parameters.pop("n_factors"), random_state=parameters.pop("rng"), **parameters)
+    model.programs = model.programs or None
+    model.residual_links = model.residual_links or None
+    model.fit_ = fit
+    model.n_features_in_ = len(fit.features.input_names)
+    return model
+
+
+def _is_mapping(X: Any) -> bool:
+    # SciPy's dictionary-of-keys matrix is a mapping too.
+    return isinstance(X, Mapping) and not sparse.issparse(X)

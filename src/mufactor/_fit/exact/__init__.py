@@ -1,0 +1,1 @@
+"""The engine for Gaussian modalities that each cell has whole or not at all."""

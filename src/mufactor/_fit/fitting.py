@@ -1,0 +1,151 @@
+"""A fit, step by step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from .._data.inputs import Observations
+from .._model import variance
+from .._model.identification import excess_of_factors
+from .._model.levels import Hierarchy
+from .._model.options import Options
+from .._model.problem import Problem
+from .._model.rotation import canonical_basis
+from .._posterior.cells import Posterior
+from .._posterior.effects import Effects
+from .._posterior.imputation import Transfer
+from .._prepare.layout import Layout
+from .._prepare.learning import learn_schema
+from .._util import parallel
+from .._util.messages import logger, warn
+from .engine import Engine, State
+from .inference import engine_for, pose
+from .result import FitResult
+from .solver import solve
+
+
+class Plan(NamedTuple):
+    """The data as a problem, and the model to fit to them."""
+
+    problem: Problem
+    layout: Layout
+    options: Options
+
+    @property
+    def objection(self) -> str | None:
+        """Why the data can't identify this many factors, if they can't. Callers warn of it or refuse."""
+        return excess_of_factors(self.problem, self.layout.structure, self.options)
+
+
+@parallel.instead_of_blas()
+def plan_fit(observations: Observations, options: Options) -> Plan:
+    """Learn all that comes before the parameters."""
+    hierarchy = Hierarchy.identified(observations.n_cells, observations.donors, observations.samples)
+    schema, problem = learn_schema(observations, hierarchy, options)
+    return Plan(problem, Layout.build(schema, problem, options), options)
+
+
+@parallel.instead_of_blas()
+def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
+    """Estimate the parameters from nothing."""
+    engine = engine_for(plan.problem, plan.layout.structure)
+    start = engine.start(plan.layout.structure, np.random.default_rng(plan.options.rng))
+    fit, posterior = _finish(engine, plan, start)
+    warn_unless_converged(fit)
+    _report_eclipsed_programs(fit)
+    return fit, posterior
+
+
+def fit_identified(observations: Observations, options: Options) -> tuple[FitResult, Posterior]:
+    """Plan and run a fit, and refuse more factors than the data can identify."""
+    plan = plan_fit(observations, options)
+    if plan.objection:
+        raise ValueError(plan.objection)
+    return run_fit(plan)
+
+
+@parallel.instead_of_blas()
+def refit(
+    earlier: FitResult,
+    observations: Observations,
+    options: Options,
+    *,
+    warm: bool = True,
+    scores: np.ndarray | None = None,
+) -> tuple[FitResult, Posterior]:
+    """Fit the same features, families and design to other cells. If `warm`, start from that fit and these `scores`."""
+    problem = pose(earlier, observations)
+    if not problem.present.all():
+        raise ValueError("A refit needs some values of every fitted feature.")
+    engine = engine_for(problem, earlier.structure)
+    if warm:
+        start = engine.settle(engine.resume(earlier.parameters, scores, earlier.effects.known(problem)), roughly=True)
+    else:
+        start = engine.start(earlier.structure, np.random.default_rng(options.rng))
+    return _finish(engine, Plan(problem, earlier.layout, options), start)
+
+
+def warn_unless_converged(fit: FitResult) -> None:
+    if not fit.converged:
+        warn(
+            f"The fit did not converge in {fit.options.max_iter} steps. Raise `max_iter`, or use fewer factors.",
+            ConvergenceWarning,
+        )
+
+
+def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Posterior]:
+    """Iterate, fix the axes, and record the result."""
+    problem, layout, options = plan
+    structure = layout.structure
+    solution = solve(
+        engine,
+        structure,
+        start,
+        strength=float(options.moderate),
+        tol=engine.default_tol if options.tol is None else options.tol,
+        max_iter=options.max_iter,
+        progress=options.progress,
+    )
+    mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
+
+    unrotated = solution.state.parameters
+    feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
+    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation)
+    posterior = engine.posterior(engine.change_basis(solution.state, basis))
+
+    of_factors, of_terms = variance.components(problem, structure, posterior.parameters, mean_weight)
+    are_correlated = structure.n_programs > 1 or (options.rotation == "promax" and structure.n_free > 1)
+    term_names = variance.term_names(problem, structure, are_correlated)
+    fit = FitResult(
+        options=options,
+        layout=layout,
+        parameters=posterior.parameters,
+        effects=Effects.of(posterior),
+        transfer=Transfer.measure(posterior, structure.n_varying, mean_weight),
+        is_exact=problem.is_exact,
+        converged=solution.converged,
+        objectives=np.array(solution.objectives),
+        n_parameters=structure.count_parameters(problem, len(layout.links)),
+        mean_weight=mean_weight,
+        term_names=term_names,
+        variance_parts=np.column_stack([of_factors, *(of_terms[name] for name in term_names)]),
+    )
+    return fit, posterior
+
+
+def _report_eclipsed_programs(fit: FitResult) -> None:
+    """Say where a process reaches so far beyond its gene set that a free factor has taken it."""
+    structure = fit.structure
+    for program in range(structure.n_programs):
+        explained = fit.variance_shares[structure.loading_mask[:, program]].sum(axis=0)
+        by_free_factors = explained[structure.free]
+        if by_free_factors.max(initial=0) > explained[program]:
+            logger.warning(
+                "%s explains more of the features of program %r than the program does, which measures only the rest. "
+                "Read that factor instead, or fit with fewer free factors.",
+                fit.factor_names[structure.n_programs + by_free_factors.argmax()],
+                fit.factor_names[program],
+            )

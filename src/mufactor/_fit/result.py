@@ -1,0 +1,161 @@
+"""What a fit leaves, with a name for each thing that other code needs from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._model.levels import Hierarchy
+from .._model.options import Options
+from .._model.parameters import Parameters
+from .._model.structure import Structure
+from .._posterior.effects import Effects
+from .._posterior.imputation import Transfer
+from .._prepare.features import Features
+from .._prepare.layout import Layout
+from .._prepare.schema import Schema
+from .._util import linalg
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """Arrays are over the p fitted features, on the standardised scale. `Estimates` gives the data's units."""
+
+    options: Options
+    layout: Layout
+    parameters: Parameters
+    effects: Effects
+    transfer: Transfer
+    is_exact: bool
+    converged: bool
+    objectives: np.ndarray
+    """The objective at the start and after each step."""
+    n_parameters: int
+    mean_weight: np.ndarray
+    """Each feature's mean weight over the cells that have its modality."""
+    term_names: list[str]
+    variance_parts: np.ndarray
+    """Each feature's variance from each factor, each donor factor, then each of `term_names`."""
+
+    @property
+    def schema(self) -> Schema:
+        return self.layout.schema
+
+    @property
+    def structure(self) -> Structure:
+        return self.layout.structure
+
+    @property
+    def features(self) -> Features:
+        return self.schema.features
+
+    @property
+    def modality_names(self) -> list[str]:
+        return self.schema.names
+
+    @property
+    def n_factors(self) -> int:
+        """K, programs included."""
+        return self.structure.n_factors
+
+    @property
+    def factor_names(self) -> list[str]:
+        return self.layout.factor_names
+
+    @property
+    def donor_factor_names(self) -> list[str]:
+        return self.layout.donor_factor_names
+
+    @property
+    def score_names(self) -> list[str]:
+        """The D things that can be tested: the factors, then the donor factors."""
+        return [*self.factor_names, *self.donor_factor_names]
+
+    @property
+    def loadings(self) -> np.ndarray:
+        """Λ, (p, K)."""
+        return self.parameters.loadings[:, : self.n_factors]
+
+    @property
+    def score_loadings(self) -> np.ndarray:
+        """Λ and Γ, (p, D)."""
+        return self.parameters.loadings[:, self.structure.scored]
+
+    @property
+    def factor_covariance(self) -> np.ndarray:
+        """Φ, (K, K)."""
+        return self.parameters.cell_covariance[: self.n_factors, : self.n_factors]
+
+    @cached_property
+    def total_variance(self) -> np.ndarray:
+        """Each feature's variance under the model, on the scale of η."""
+        return self.variance_parts.sum(axis=1)
+
+    @property
+    def variance_shares(self) -> np.ndarray:
+        """`variance_parts`, as shares of each feature's total."""
+        return self.variance_parts / self.total_variance[:, None]
+
+    @property
+    def standardised_loadings(self) -> np.ndarray:
+        """Λ with each feature's total variance scaled to one, (p, K)."""
+        return self.loadings / np.sqrt(self.total_variance)[:, None]
+
+    @property
+    def embedding_scale(self) -> np.ndarray:
+        """The matrix that weights scores by the factors' strength, (K, K)."""
+        return linalg.root(self.standardised_loadings.T @ self.standardised_loadings)
+
+    @property
+    def has_donors(self) -> bool:
+        return self.effects.has_donors
+
+    @property
+    def has_samples(self) -> bool:
+        return self.effects.has_samples
+
+    @property
+    def donors(self) -> np.ndarray:
+        """The donors' labels. There are none if the model has no donor terms."""
+        return self.effects.donor_labels if self.has_donors else self.effects.donor_labels[:0]
+
+    @property
+    def n_cells(self) -> int:
+        """How many cells were fitted, or projected."""
+        return int(self.effects.sample_sizes.sum())
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.objectives) - 1
+
+    @property
+    def objective_name(self) -> str:
+        return "log_likelihood" if self.is_exact else "variational_bound"
+
+    @property
+    def log_likelihood(self) -> float:
+        """Of all fitted cells, or its bound."""
+        return float(self.objectives[-1])
+
+    @property
+    def aic(self) -> float:
+        return self._criterion(penalty=2)
+
+    @property
+    def bic(self) -> float:
+        return self._criterion(penalty=np.log(self.n_cells))
+
+    def _criterion(self, penalty: float) -> float:
+        is_maximum = self.is_exact and not self.options.moderate
+        return float(penalty * self.n_parameters - 2 * self.log_likelihood) if is_maximum else np.nan
+
+    def hierarchy_of(self, n_cells: int, donors: Any, samples: Any) -> Hierarchy:
+        """Nest any cells in the levels that the model has."""
+        if self.has_donors and donors is None:
+            raise ValueError("This model was fitted with `groups`, so it needs `groups` here too.")
+        if self.has_samples and samples is None:
+            raise ValueError("This model was fitted with `samples`, so it needs `samples` here too.")
+        return Hierarchy.build(n_cells, donors if self.has_donors else None, samples if self.has_samples else None)

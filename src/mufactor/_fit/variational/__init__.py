@@ -1,0 +1,1 @@
+"""The engine for every family, and for scattered missing values."""

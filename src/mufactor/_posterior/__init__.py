@@ -1,0 +1,1 @@
+"""Scores and random effects, given the parameters."""

@@ -1,0 +1,33 @@
+"""Gather a result for every entry of some features: residuals, fitted values or imputed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from .._util.memory import require_memory
+from .cells import Posterior
+from .prediction import Prediction
+
+Compute: TypeAlias = Callable[[Prediction], Sequence[np.ndarray]]
+
+
+def gather(posterior: Posterior, features: np.ndarray, compute: Compute) -> np.ndarray:
+    """Stack the arrays that `compute` makes of each modality, as (arrays, cells, features)."""
+    require_memory(32 * posterior.problem.n_cells * len(features), "This table", "Ask for fewer cells or features.")
+    return np.concatenate(posterior.total(partial(_of_tile, features, compute)), axis=1)
+
+
+def _of_tile(features: np.ndarray, compute: Compute, predictions: list[Prediction]) -> list[np.ndarray]:
+    pieces = []
+    places = []
+    for prediction in predictions:
+        span = prediction.modality.features
+        wanted = np.flatnonzero((features >= span.start) & (features < span.stop))
+        if len(wanted):
+            pieces.append(np.stack(compute(prediction))[:, :, features[wanted] - span.start])
+            places.append(wanted)
+    return [np.concatenate(pieces, axis=2)[:, :, np.argsort(np.concatenate(places))]]

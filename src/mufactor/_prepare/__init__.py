@@ -1,0 +1,1 @@
+"""All that is learnt from the data before a fit."""

@@ -1,0 +1,79 @@
+"""The data that a stored fit came from, for the tools that read the matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._data.inputs import Aligned, Observations
+from .._fit.inference import infer
+from .._posterior.cells import Posterior
+from .._prepare.schema import ModalitySchema
+from .._util.messages import listing
+from .._util.subsample import pick
+from .provenance import stale
+from .reading import read_modality
+from .stored import Stored
+
+SPOT_CHECK = 64
+
+
+class FittedData:
+    """Reads the data as the fit saw them, and refuses them on construction if any cell has changed."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        fit = stored.fit
+        modalities = {}
+        size_factors = {}
+        for index, schema in enumerate(fit.schema.modalities):
+            if stored.observed[:, index].any():
+                modalities[schema.name] = self._read(schema, stored.observed[:, index])
+                if schema.depth.method != "none":
+                    size_factors[schema.name] = stored.obsm(stored.keys.size_factors)[:, index] * schema.depth.typical
+        donors = stored.donors if fit.has_donors else None
+        samples = stored.samples if fit.has_samples else None
+        self.observations = Observations(modalities, donors, samples, stored.covariates, size_factors)
+        if not stored.provenance.knows_values:
+            # An exact posterior costs one pass. Any other costs many, so a few cells have to stand for all.
+            everyone = np.arange(len(stored.cells))
+            self.posterior(everyone if fit.is_exact else pick(everyone, SPOT_CHECK, rng=None))
+
+    def posterior(self, cells: np.ndarray | None = None) -> Posterior:
+        """Infer the posterior of some cells or all, with their fitted donor effects."""
+        stored = self.stored
+        rows = np.s_[:] if cells is None else cells
+        observations = self.observations if cells is None else self.observations.take(cells)
+        scores = stored.scores[rows]
+        if stored.provenance.knows_values:
+            return infer(stored.fit, observations, start=scores)
+        try:
+            posterior = infer(stored.fit, observations, start=scores)
+        except ValueError as error:
+            raise self._stale(str(error).rstrip(".")) from error
+        errors = np.abs(posterior.scores[:, : stored.fit.n_factors] - scores) / np.sqrt(stored.variances[rows])
+        # Other families' scores are iterated, so they repeat only to within the fit's tolerance.
+        if errors.max() > 0.01 if posterior.problem.is_exact else errors.mean() > 0.05:
+            raise self._stale("the data no longer give the stored scores, as after normalising or scaling")
+        return posterior
+
+    def _read(self, schema: ModalitySchema, observed: np.ndarray) -> Aligned:
+        stored = self.stored
+        object_name = stored.origin.modalities[schema.name]
+        if object_name not in stored.places:
+            raise self._stale(f"modality {schema.name!r} was removed, rebuilt or fitted on its own")
+        places = stored.places[object_name]
+        columns = np.full(len(stored.fit.features.input_names), -1)
+        columns[places[places >= 0]] = np.flatnonzero(places >= 0)
+        columns = columns[stored.fit.features.inputs_of(schema.name)]
+        gone = schema.fitted[columns[schema.fitted] < 0]
+        if len(gone) == len(schema.fitted) or (len(gone) and not stored.is_projection):
+            raise self._stale(f"fitted features are gone, such as {listing(schema.names[gone], 3)}")
+        layer = stored.origin.layer.get(schema.name)
+        aligned = read_modality(stored.container, object_name, layer, columns=columns, screened=True)
+        if n_removed := np.count_nonzero(observed & (aligned.rows < 0)):
+            raise self._stale(f"{n_removed} cells were removed from modality {schema.name!r} and not from the others")
+        stored.provenance.check_values(schema.name, aligned)
+        return aligned.without_cells(np.flatnonzero(~observed))
+
+    def _stale(self, cause: str) -> ValueError:
+        return ValueError(stale(self.stored.keys, cause))

@@ -1,0 +1,70 @@
+"""What a fit puts in the slots of cells and of features."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data.inputs import Aligned
+from .._fit.estimates import Estimates
+from .._fit.result import FitResult
+from .._posterior.cells import Posterior
+from .._store.fingerprint import hash_source
+from .._store.keys import Keys
+from .container import Data
+
+
+class CellResults(NamedTuple):
+    """What is kept of the cells' posterior."""
+
+    scores: np.ndarray
+    variances: np.ndarray
+    observed: np.ndarray
+    """Which cells had which of the model's modalities."""
+
+    @classmethod
+    def of(cls, fit: FitResult, posterior: Posterior) -> CellResults:
+        scores = np.ascontiguousarray(posterior.scores[:, : fit.n_factors])
+        return cls(scores, posterior.variances(fit.n_factors), posterior.problem.observed)
+
+
+def feature_slots(keys: Keys, fit: FitResult) -> dict[str, np.ndarray]:
+    """Make the public copies of the model, with a row for each input feature. Matrices go to `varm`."""
+    estimates = Estimates(fit)
+    features = fit.features
+    slots = {
+        keys.loadings: features.over_inputs(estimates.loadings, fill=0.0),
+        keys.donor_effects: features.over_inputs(estimates.donor_effects, fill=0.0),
+        keys.psi: features.over_inputs(estimates.psi),
+        keys.donor_var: features.over_inputs(estimates.donor_variance),
+        keys.mean: features.over_inputs(estimates.intercepts),
+        keys.used: features.over_inputs(np.ones(len(features), dtype=bool), fill=False),
+        keys.index: np.arange(len(features.input_names)),
+    }
+    if fit.donor_factor_names:
+        slots[keys.donor_loadings] = features.over_inputs(estimates.donor_loadings, fill=0.0)
+    if fit.has_samples:
+        slots[keys.sample_var] = features.over_inputs(estimates.sample_variance)
+    return slots
+
+
+def read_places(part: Data, keys: Keys) -> np.ndarray:
+    """Read each of a part's features' place among the model's input features, or -1."""
+    return part.var[keys.index].to_numpy(dtype=float, na_value=-1).astype(np.intp)
+
+
+def places_of(fit: FitResult, modality: str, aligned: Aligned) -> np.ndarray:
+    """Give each column of a modality's matrix its place among the model's input features, or -1."""
+    inputs = np.r_[fit.features.inputs_of(modality)]
+    if aligned.columns is None:
+        return inputs
+    places = np.full(aligned.matrix.shape[1], -1)
+    places[aligned.columns[aligned.columns >= 0]] = inputs[aligned.columns >= 0]
+    return places
+
+
+def hash_values(fit: FitResult, modality: str, aligned: Aligned) -> np.ndarray:
+    """Hash each cell's values of the fitted features."""
+    fitted = fit.schema.modalities[fit.features.modality_index(modality)].fitted
+    return hash_source(aligned.source(fitted if aligned.columns is None else aligned.columns[fitted]))

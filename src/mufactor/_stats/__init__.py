@@ -1,1 +1,0 @@
-"""Statistics on a fitted model: arrays in, tables out."""

@@ -1,0 +1,1 @@
+"""The stored format: what is written, and how every released version is read."""

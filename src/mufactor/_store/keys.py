@@ -1,0 +1,105 @@
+"""Every slot name."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+Slots: TypeAlias = dict[str, list[str]]
+"""Names by the attribute that holds them, such as `"obsm"`."""
+
+CLASSES = "latent_classes"
+UNCERTAINTY = "uncertainty"
+DIAGNOSTICS = "diagnostics"
+DEFAULT_RESULTS = {
+    "associations": "associate",
+    "invariance": "invariance",
+    "predictive_check": "predictive_check",
+    CLASSES: "latent_classes",
+    UNCERTAINTY: "uncertainty",
+    DIAGNOSTICS: "diagnose",
+}
+"""The tool that stores each entry of `uns[key]` by default."""
+DIAGNOSTIC_DETAILS = (
+    "diagnostic_parts",
+    "feature_diagnostics",
+    "donor_diagnostics",
+    "residual_correlation",
+    "diagnostics_params",
+)
+
+
+def checked_key(key: str) -> str:
+    """Refuse a key that a file couldn't hold."""
+    if not isinstance(key, str) or "/" in key or "\\" in key or key.strip(".") == "":
+        raise ValueError(f"The key must be text without '/', which files can't hold, not {key!r}.")
+    return key
+
+
+class ClassKeys(NamedTuple):
+    """The slots of one set of latent classes."""
+
+    label: str
+    entropy: str
+    probabilities: str
+    embedding: str
+
+
+class ErrorKeys(NamedTuple):
+    """The slots of one set of standard errors."""
+
+    loadings: str
+    psi: str
+
+
+class Keys:
+    """The slots of the fit stored under one `key_added`. The tools' tables go inside `uns[key]`."""
+
+    def __init__(self, key: str) -> None:
+        self.uns = checked_key(key)
+        self.selection = f"{key}_selection"
+        """In `uns`. It compares several fits, so it outlives each of them."""
+        self.stamp = f"{key}_id"
+        """In each modality's `uns`: which fit wrote its `var`."""
+        # obsm
+        self.scores = f"X_{key}"
+        self.scaled = f"X_{key}_scaled"
+        self.variance = f"{key}_variance"
+        self.observed = f"{key}_observed"
+        self.size_factors = f"{key}_size_factors"
+        self.projections = f"{key}_projections"
+        self.fingerprint = f"{key}_fingerprint"
+        # varm
+        self.loadings = f"{key}_loadings"
+        self.donor_effects = f"{key}_donor_effects"
+        self.donor_loadings = f"{key}_donor_loadings"
+        # var
+        self.psi = f"{key}_psi"
+        self.donor_var = f"{key}_donor_var"
+        self.sample_var = f"{key}_sample_var"
+        self.mean = f"{key}_mean"
+        self.used = f"{key}_used"
+        self.index = f"{key}_index"
+
+    def of_every_fit(self) -> Slots:
+        return {
+            "obsm": [self.scores, self.scaled, self.variance, self.observed, self.projections, self.fingerprint],
+            "varm": [self.loadings, self.donor_effects],
+            "var": [self.psi, self.donor_var, self.mean, self.used, self.index],
+        }
+
+    def of_some_fits(self) -> Slots:
+        return {"obsm": [self.size_factors], "varm": [self.donor_loadings], "var": [self.sample_var]}
+
+    def classes(self, key_added: str = CLASSES) -> ClassKeys:
+        label = f"{self.uns}_class" if key_added == CLASSES else key_added
+        embedding = f"X_{self.uns if key_added == CLASSES else key_added}_adjusted"
+        return ClassKeys(label, f"{label}_entropy", f"{label}_probs", embedding)
+
+    def errors(self, key_added: str = UNCERTAINTY) -> ErrorKeys:
+        prefix = self.uns if key_added == UNCERTAINTY else key_added
+        return ErrorKeys(f"{prefix}_loadings_se", f"{prefix}_psi_se")
+
+
+def detail_name(key_added: str, detail: str) -> str:
+    """Name one of the entries that `tl.diagnose` stores beside its table."""
+    return detail if key_added == DIAGNOSTICS else f"{key_added}_{detail}"

@@ -1,0 +1,290 @@
+"""The model in format 2, field by field, in the words of docs/model.md. docs/storage.md lists them.
+
+Sizes are p fitted features, L latent columns, c design columns, M modalities, J donors, S samples and G groups.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._fit.result import FitResult
+from .._model.design import LATENT, Design, Term
+from .._model.families import FAMILIES
+from .._model.parameters import Parameters
+from .._model.structure import Structure
+from .._posterior.effects import Effects
+from .._posterior.imputation import Transfer
+from .._prepare.layout import Layout
+from .._prepare.schema import ModalitySchema, Schema
+from .._prepare.size_factors import Depth
+from .._util.formula import Encoder
+from .fields import Fields, numbered, text_array
+from .options import options_from_json, options_to_json
+
+
+def write_model(fit: FitResult) -> dict[str, Any]:
+    parameters = fit.parameters
+    effects = fit.effects
+    return {
+        "options": options_to_json(fit.options),
+        "modalities": numbered(_write_modality(modality) for modality in fit.schema.modalities),
+        "design": _write_design(fit.schema.design),
+        "structure": _write_structure(fit.layout),
+        "loadings": parameters.loadings,
+        "coefficients": parameters.coefficients,
+        "latent_coefficients": parameters.latent_coefficients,
+        "cell_covariance": parameters.cell_covariance,
+        "psi": parameters.dispersion,
+        "degrees_of_freedom": parameters.df,
+        "levels": _write_levels(fit),
+        "posterior": {
+            "donor_of_sample": effects.donor_of_sample,
+            "sample_sizes": effects.sample_sizes,
+            "eta_variance": effects.eta_variance,
+            "donor_scores": effects.donor_scores,
+            "donor_score_covariance": effects.donor_score_covariance,
+            "sample_of_group": effects.sample_of_group,
+            "modalities_of_group": effects.modalities_of_group,
+            "group_covariance": effects.group_covariance,
+        },
+        "imputation": {
+            "score_shift": fit.transfer.shift,
+            "extra_variance": fit.transfer.extra_variance,
+            "count_level": fit.transfer.level,
+            "fitting_variance": fit.transfer.fitting_variance,
+        },
+        "variance": {"terms": text_array(fit.term_names), "parts": fit.variance_parts, "mean_weight": fit.mean_weight},
+        "solver": {
+            "is_exact": fit.is_exact,
+            "converged": fit.converged,
+            "objectives": fit.objectives,
+            "n_parameters": fit.n_parameters,
+        },
+    }
+
+
+def read_model(model: Fields) -> FitResult:
+    schema = Schema(
+        modalities=[_read_modality(modality) for modality in model.groups("modalities", "M")],
+        design=_read_design(model.group("design")),
+    )
+    layout = _read_structure(model.group("structure"), schema)
+    donor = _read_level(model, "donor", "J")
+    sample = _read_level(model, "sample", "S")
+    parameters = Parameters(
+        loadings=model.array("loadings", "p L"),
+        coefficients=model.array("coefficients", "p c"),
+        latent_coefficients=model.array("latent_coefficients", "L c"),
+        cell_covariance=model.array("cell_covariance", "L L"),
+        sample_covariance=sample.covariance,
+        donor_covariance=donor.covariance,
+        dispersion=model.array("psi", "p"),
+        df=model.array("degrees_of_freedom", "p"),
+        donor_variance=donor.offset_variance,
+        sample_variance=sample.offset_variance,
+    )
+    imputation = model.group("imputation")
+    variance = model.group("variance")
+    solver = model.group("solver")
+    return FitResult(
+        options=options_from_json(model.text("options")),
+        layout=layout,
+        parameters=parameters,
+        effects=_read_effects(model.group("posterior"), donor, sample),
+        transfer=Transfer(
+            shift=imputation.array("score_shift", "M * *"),
+            extra_variance=imputation.array("extra_variance", "p"),
+            level=imputation.array("count_level", "p"),
+            fitting_variance=imputation.array("fitting_variance", "p"),
+        ),
+        is_exact=solver.flag("is_exact"),
+        converged=solver.flag("converged"),
+        objectives=solver.array("objectives", "*"),
+        n_parameters=solver.count("n_parameters"),
+        mean_weight=variance.array("mean_weight", "p"),
+        term_names=variance.array("terms", "*", "text").tolist(),
+        variance_parts=variance.array("parts", "p *"),
+    )
+
+
+def _write_modality(modality: ModalitySchema) -> dict[str, Any]:
+    depth = modality.depth
+    profile = {} if depth.profile is None else {"profile": depth.profile}
+    empty_row = {} if modality.empty_row is None else {"empty_row": modality.empty_row}
+    return {
+        "name": modality.name,
+        "features": modality.names,
+        "input_mean": modality.input_mean,
+        "fitted": modality.fitted,
+        "family": modality.likelihood,
+        "settings": dict(modality.settings),
+        "center": modality.center,
+        "scale": modality.scale,
+        "size_factors": {"method": depth.method, "typical": depth.typical, **profile},
+        "kind_of_values": modality.kind,
+        "zeros_are_data": modality.zeros_are_data,
+        **empty_row,
+    }
+
+
+def _read_modality(modality: Fields) -> ModalitySchema:
+    sizes = modality.group("size_factors")
+    settings = modality.group("settings")
+    profile = sizes.array("profile", "*") if "profile" in sizes else None
+    return ModalitySchema(
+        name=modality.text("name"),
+        names=modality.array("features", "*", "text"),
+        input_mean=modality.array("input_mean", "*", finite=False),
+        fitted=modality.array("fitted", "*", "whole"),
+        likelihood=modality.text("family", list(FAMILIES)),
+        settings={name: settings.array(name, "*", finite=False) for name in settings.values},
+        center=modality.array("center", "*"),
+        scale=modality.array("scale", "*"),
+        depth=Depth(sizes.text("method"), profile, sizes.number("typical")),
+        kind=modality.text("kind_of_values"),
+        zeros_are_data=modality.flag("zeros_are_data"),
+        empty_row=modality.array("empty_row", "*") if "empty_row" in modality else None,
+    )
+
+
+def _write_design(design: Design) -> dict[str, Any]:
+    formulas = []
+    for term in design.terms:
+        formula: dict[str, Any] = {
+            "text": term.encoder.formula,
+            "encoding": term.encoder.state,
+            "columns": term.columns,
+        }
+        formula["acts_on"] = "factors" if term.target == LATENT else "features"
+        if term.target not in (None, LATENT):
+            formula["modality"] = term.target
+        formulas.append(formula)
+    return {
+        "names": text_array(design.names),
+        "center": design.center,
+        "scale": design.scale,
+        "formulas": numbered(formulas),
+    }
+
+
+def _read_design(design: Fields) -> Design:
+    terms = []
+    for formula in design.groups("formulas"):
+        target = formula.count("modality") if "modality" in formula else None
+        if formula.text("acts_on") == "factors":
+            target = LATENT
+        encoder = Encoder(formula.text("text"), formula.text("encoding"))
+        terms.append(Term(encoder, target, formula.array("columns", "*", "whole")))
+    names = design.array("names", "c", "text").tolist()
+    return Design(terms, names, design.array("center", "c"), design.array("scale", "c"))
+
+
+def _write_structure(layout: Layout) -> dict[str, Any]:
+    structure = layout.structure
+    return {
+        "programs": text_array(layout.program_names),
+        "n_free_factors": structure.n_free,
+        "n_link_columns": structure.n_links,
+        "n_donor_factors": structure.n_donor_factors,
+        "free_slopes": structure.slope_mask,
+        "acts_on_factors": structure.latent_columns,
+        "noise_groups": structure.noise_groups,
+        "links": layout.links,
+        "missing_program_features": layout.missing_program_features,
+    }
+
+
+def _read_structure(stored: Fields, schema: Schema) -> Layout:
+    programs = stored.array("programs", "*", "text").tolist()
+    structure = Structure(
+        n_programs=len(programs),
+        n_free=stored.count("n_free_factors"),
+        n_links=stored.count("n_link_columns"),
+        n_donor_factors=stored.count("n_donor_factors"),
+        slope_mask=stored.array("free_slopes", "p *", "flag"),
+        latent_columns=stored.array("acts_on_factors", "c", "flag"),
+        noise_groups=stored.array("noise_groups", "p", "whole"),
+    )
+    links = stored.array("links", "* 2", "whole")
+    return Layout(schema, structure, programs, links, stored.array("missing_program_features", "* 2", "text"))
+
+
+class _StoredLevel(NamedTuple):
+    """Donors or samples. A level that the model lacks has no labels, and zeros for the rest."""
+
+    labels: np.ndarray | None
+    covariance: np.ndarray
+    offset_variance: np.ndarray
+    locations: np.ndarray
+    """u."""
+    offsets: np.ndarray
+    """b."""
+
+
+def _write_levels(fit: FitResult) -> dict[str, Any]:
+    effects = fit.effects
+    levels = {}
+    if fit.has_donors:
+        levels["donor"] = {
+            "labels": effects.donor_labels,
+            "covariance": fit.parameters.donor_covariance,
+            "offset_variance": fit.parameters.donor_variance,
+            "locations": effects.donor_location,
+            "offsets": effects.donor_offsets,
+        }
+    if fit.has_samples:
+        levels["sample"] = {
+            "labels": effects.sample_labels,
+            "covariance": fit.parameters.sample_covariance,
+            "offset_variance": fit.parameters.sample_variance,
+            "locations": effects.location - effects.donor_location[effects.donor_of_sample],
+            "offsets": effects.offsets - effects.donor_offsets[effects.donor_of_sample],
+        }
+    return levels
+
+
+def _read_level(model: Fields, name: str, n_units: str) -> _StoredLevel:
+    if name in model.group("levels"):
+        level = model.group("levels").group(name)
+        return _StoredLevel(
+            labels=level.array("labels", n_units, "text"),
+            covariance=level.array("covariance", "L L"),
+            offset_variance=level.array("offset_variance", "p"),
+            locations=level.array("locations", f"{n_units} L"),
+            offsets=level.array("offsets", f"{n_units} p"),
+        )
+    n_features, n_latent = model.array("loadings", "p L").shape
+    # Without samples each donor has one, and without donors each sample is its own.
+    count = len(model.group("posterior").array("sample_sizes", "S", "whole"))
+    return _StoredLevel(
+        labels=None,
+        covariance=np.zeros((n_latent, n_latent)),
+        offset_variance=np.zeros(n_features),
+        locations=np.zeros((count, n_latent)),
+        offsets=np.zeros((count, n_features)),
+    )
+
+
+def _read_effects(posterior: Fields, donor: _StoredLevel, sample: _StoredLevel) -> Effects:
+    donor_of_sample = posterior.array("donor_of_sample", "S", "whole")
+    unlabelled = np.full(len(donor_of_sample), "", dtype=object)
+    return Effects(
+        has_donors=donor.labels is not None,
+        has_samples=sample.labels is not None,
+        donor_labels=unlabelled if donor.labels is None else donor.labels,
+        sample_labels=unlabelled if sample.labels is None else sample.labels,
+        donor_of_sample=donor_of_sample,
+        sample_sizes=posterior.array("sample_sizes", "S", "whole"),
+        donor_location=donor.locations,
+        donor_offsets=donor.offsets,
+        location=donor.locations[donor_of_sample] + sample.locations,
+        offsets=donor.offsets[donor_of_sample] + sample.offsets,
+        eta_variance=posterior.array("eta_variance", "S p"),
+        donor_scores=posterior.array("donor_scores", "J L"),
+        donor_score_covariance=posterior.array("donor_score_covariance", "J L L"),
+        sample_of_group=posterior.array("sample_of_group", "G", "whole"),
+        modalities_of_group=posterior.array("modalities_of_group", "G M", "flag"),
+        group_covariance=posterior.array("group_covariance", "G L L"),
+    )

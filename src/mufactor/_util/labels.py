@@ -1,0 +1,87 @@
+"""Labels and names: one spelling for each, and the one rule that tells them from numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .messages import unknown
+
+
+def is_number(column: pd.Series) -> bool:
+    """Say whether a column holds numbers. Its type decides, and anything else holds labels."""
+    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
+
+
+def as_variable(column: pd.Series) -> np.ndarray | pd.Categorical:
+    """Read numbers as floats, with NaN for what is missing, and labels as a categorical in their own order."""
+    if is_number(column):
+        return column.to_numpy(dtype=float, na_value=np.nan)
+    return as_categorical(column, keep_order=True)
+
+
+def as_categorical(values: Any, *, keep_order: bool = False) -> pd.Categorical:
+    """Turn labels of any type into text, so that `1`, `1.0` and `"1"` agree. Missing labels stay missing.
+
+    Levels are those in use, in numeric order if all are numbers. `keep_order` keeps a categorical's own order.
+    """
+    has_order = keep_order and isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+    codes, distinct = pd.factorize(pd.Series(values), sort=has_order)
+    texts = [_text(value) for value in distinct]
+    levels = list(dict.fromkeys(texts))
+    categories = pd.Index(levels if has_order else _in_natural_order(levels), dtype=object)
+    # A missing label has the code -1, which picks the appended entry.
+    new_codes = np.append(categories.get_indexer(texts), -1)
+    return pd.Categorical.from_codes(new_codes[codes], categories)
+
+
+def _text(value: Any) -> str:
+    is_whole_float = isinstance(value, float | np.floating) and value.is_integer()
+    return str(int(value)) if is_whole_float else str(value)
+
+
+def _in_natural_order(levels: list[str]) -> list[str]:
+    numbers = np.asarray(pd.to_numeric(np.array(levels, dtype=object), errors="coerce"), dtype=float)
+    if np.isnan(numbers).any():
+        return sorted(levels)
+    return [level for _, level in sorted(zip(numbers, levels, strict=True))]
+
+
+def complete_labels(values: Any, n_cells: int, what: str) -> pd.Categorical:
+    """Read a label for every cell, and refuse any gap. `what` names one label, as in `"donor label"`."""
+    if np.ndim(values) != 1 or len(values) != n_cells:
+        raise ValueError(f"Expected one {what} for each of {n_cells} cells, but got shape {np.shape(values)}.")
+    labels = as_categorical(values)
+    if n_missing := int(labels.isna().sum()):
+        raise ValueError(f"{n_missing} cells have no {what}. Label them, or leave them out.")
+    return labels
+
+
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    """Accept one name, several or none."""
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def match(wanted: Iterable[str], available: Iterable[str]) -> np.ndarray:
+    """Find each wanted name's position, or -1. The nth copy of a repeated name matches the nth copy."""
+
+    def numbered(names: Iterable[str]) -> pd.MultiIndex:
+        series = pd.Series(list(names), dtype=object)
+        return pd.MultiIndex.from_arrays([series, series.groupby(series).cumcount()])
+
+    return numbered(available).get_indexer(numbered(wanted))
+
+
+def by_modality(value: Any, names: list[str], default: Any) -> dict[str, Any]:
+    """Spread one value, or a mapping for some modalities, over all of them."""
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, value)
+    for name in value:
+        if name not in names:
+            raise KeyError(unknown("modality", name, names))
+    return {name: value.get(name, default) for name in names}

@@ -1,0 +1,100 @@
+"""Run pieces of work in threads, and add up what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache, partial, reduce
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _Loan:
+    """BLAS's threads while we use them. Its limit is the whole process's, so fits in several threads share one loan."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.n_borrowers = 0
+        self.n_threads = 1
+        self.limits = ExitStack()
+
+
+_loan = _Loan()
+_is_worker = ContextVar("is_worker", default=False)
+
+
+def n_threads() -> int:
+    """Count the threads that BLAS may use, so that `OMP_NUM_THREADS` and `threadpool_limits` bind us too."""
+    if _loan.n_borrowers:
+        return _loan.n_threads
+    return max((pool["num_threads"] for pool in _blas().info()), default=1)
+
+
+@contextmanager
+def instead_of_blas() -> Iterator[None]:
+    """Take over BLAS's threads. After each product its own would spin for a while, and slow ours."""
+    with _loan.lock:
+        if not _loan.n_borrowers:
+            _loan.n_threads = n_threads()
+            _loan.limits.enter_context(_blas().limit(limits=1))
+        _loan.n_borrowers += 1
+    try:
+        yield
+    finally:
+        with _loan.lock:
+            _loan.n_borrowers -= 1
+            if not _loan.n_borrowers:
+                _loan.limits.close()
+
+
+@contextmanager
+def _pool(n_workers: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(n_workers, initializer=_is_worker.set, initargs=(True,))
+    try:
+        with instead_of_blas():
+            yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left @ right`, with the columns of a large `right` shared among the threads."""
+    pieces = np.array_split(right, n_threads() if right.size > 2**20 else 1, axis=1)
+    return np.hstack(total(lambda piece: [left @ piece], pieces))
+
+
+def total(work: Callable[[Any], Any], pieces: Sequence[Any], *, worthwhile: bool = True) -> Any:
+    """Add up `work(piece)` over the pieces, in their order."""
+    if len(pieces) == 1 or not worthwhile or _is_worker.get() or (n_workers := n_threads()) == 1:
+        return _accumulate(map(work, pieces))
+    with _pool(n_workers) as pool:
+        return _accumulate(pool.map(work, pieces))
+
+
+def _accumulate(results: Iterator[Any]) -> Any:
+    # After the first sum the arrays are our own, and allocating a large one afresh costs more than adding to it.
+    return reduce(partial(add, in_place=True), results, add(next(results), next(results, None)))
+
+
+def add(first: Any, second: Any, *, in_place: bool = False) -> Any:
+    """Add two results: tuples and dicts by element, lists end to end, and arrays in float64."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, dict):
+        return {key: add(first.get(key), second.get(key), in_place=in_place) for key in first | second}
+    if isinstance(first, tuple):
+        return getattr(type(first), "_make", tuple)(map(partial(add, in_place=in_place), first, second))
+    if isinstance(first, np.ndarray):
+        reuse = in_place and first.dtype == np.float64 and first.shape == np.shape(second)
+        return np.add(first, second, dtype=np.float64, out=first if reuse else None)
+    return first + second
