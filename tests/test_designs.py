@@ -247,6 +247,17 @@ class TestCovariates:
         with pytest.raises(ValueError, match="tell all 8 donors apart"):
             mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ donor"})
 
+    def test_a_covariate_of_donors_stays_in_the_projections_whatever_cells_without_its_modality_hold(self):
+        mdata = mf.datasets.simulate(600, {"rna": 30, "adt": 12}, n_factors=2, missing=0.3)
+        dose = 1.0 + mdata.obs["donor"].cat.codes
+        has_adt = mdata.obs_names.isin(mdata["adt"].obs_names)
+        projections = []
+        for recorded in (dose, dose.where(has_adt, 0)):
+            mdata.obs["dose"] = recorded
+            mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ dose"}, moderate=False)
+            projections.append(np.asarray(mdata.obsm["factor_projections"]))
+        np.testing.assert_allclose(projections[0], projections[1], atol=0.01)
+
     @pytest.mark.parametrize("is_known", [True, False])
     def test_imputation_allows_for_a_modalitys_covariates(self, is_known):
         mdata, rng = mf.datasets.simulate(600, {"rna": 60, "adt": 12}, n_factors=2), np.random.default_rng(0)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from .._data.blocks import Blocks
-from .._data.source import Block
+from .._data.source import Block, Part
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
-from .._util import linalg
+from .._util import linalg, parallel
 from .._util.grouping import mean_by, sum_by, tiles
-from .._util.parallel import add
 from .prediction import Prediction
-from .shared_error import SharedError
+from .shared_error import SharedCovariances, SharedError
+
+TILE_ENTRIES = 2**18
+"""How many entries are predicted at a time."""
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Posterior:
     problem: Problem
     parameters: Parameters
     scores: np.ndarray
+    """(cells, L)."""
     own_covariance: np.ndarray
     """Packed covariances of the leading latent columns given the sample's effects, one in each row."""
     own_index: np.ndarray | None
@@ -35,13 +38,15 @@ class Posterior:
     weight: np.ndarray
     """Each sample's summed weights, (samples, p)."""
     known_covariance: np.ndarray | None = None
-    """What effects that were taken as known add to each group's covariance."""
+    """What effects that were taken as known add to each group's covariance, (groups, L, L)."""
 
     @cached_property
-    def shared_covariances(self) -> tuple[np.ndarray, np.ndarray]:
+    def shared_covariances(self) -> SharedCovariances:
         """Of each group's shared error, and of its mean over each donor."""
-        of_groups, of_donors = self.shared.covariances()
-        return of_groups + (0 if self.known_covariance is None else self.known_covariance), of_donors
+        covariances = self.shared.covariances()
+        if self.known_covariance is None:
+            return covariances
+        return covariances._replace(of_groups=covariances.of_groups + self.known_covariance)
 
     @cached_property
     def eta_variance(self) -> np.ndarray:
@@ -50,26 +55,38 @@ class Posterior:
 
     def variances(self, n_factors: int) -> np.ndarray:
         """Find the marginal variances of the first latent columns, (cells, factors)."""
-        own = self.own_covariance[:, np.diag(linalg.positions(n_factors))]
-        shared = np.einsum("gkk->gk", self.shared_covariances[0])[:, :n_factors][self.shared.coupling.group_of_cell]
-        return np.add(shared, own if self.own_index is None else own[self.own_index], out=shared)
+        diagonal = np.diag(linalg.positions(n_factors))
+        own_variance = self.own_covariance[:, diagonal]
+        if self.own_index is not None:
+            own_variance = own_variance[self.own_index]
+        of_groups = np.einsum("gkk->gk", self.shared_covariances.of_groups)[:, :n_factors]
+        variance = of_groups[self.shared.coupling.group_of_cell]
+        variance += own_variance
+        return variance
 
     def donor_means(self) -> tuple[np.ndarray, np.ndarray]:
-        """Find the posterior mean and covariance of each donor's mean score."""
-        hierarchy, coupling = self.problem.hierarchy, self.shared.coupling
-        own = coupling.covariance * np.bincount(coupling.group_of_cell)[:, None, None]
-        own = sum_by(hierarchy.donor_of_sample[coupling.sample], own, hierarchy.n_donors)
-        covariance = self.shared_covariances[1] + own / np.bincount(hierarchy.donor_of_cell)[:, None, None] ** 2
-        return mean_by(hierarchy.donor_of_cell, self.scores, hierarchy.n_donors), covariance
+        """Find the posterior mean (donors, L) and covariance (donors, L, L) of each donor's mean score."""
+        hierarchy = self.problem.hierarchy
+        coupling = self.shared.coupling
+        group_sizes = np.bincount(coupling.group_of_cell)
+        donor_sizes = np.bincount(hierarchy.donor_of_cell)
+        donor_of_group = hierarchy.donor_of_sample[coupling.sample]
+        # The cells' own errors are independent, so they average out. The shared one doesn't.
+        summed = sum_by(donor_of_group, coupling.covariance * group_sizes[:, None, None], hierarchy.n_donors)
+        covariance = self.shared_covariances.of_donors + summed / donor_sizes[:, None, None] ** 2
+        mean = mean_by(hierarchy.donor_of_cell, self.scores, hierarchy.n_donors)
+        return mean, covariance
 
     def draw_errors(self, n_draws: int, n_factors: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the scores' errors jointly for all cells, (draws, cells, factors)."""
-        errors = self.shared.draw(n_draws, rng)[:, :, :n_factors][:, self.shared.coupling.group_of_cell]
-        n_packed = len(linalg.triangle(n_factors)[0])
+        of_groups = self.shared.draw(n_draws, rng)[:, :, :n_factors]
+        errors = of_groups[:, self.shared.coupling.group_of_cell]
+        n_packed = n_factors * (n_factors + 1) // 2
         for cells in tiles(len(self.scores), n_factors * max(n_factors, n_draws)):
-            own = self.own_covariance[cells if self.own_index is None else self.own_index[cells], :n_packed]
-            root = np.linalg.cholesky(linalg.unpack(own.T).astype(float))
-            errors[:, cells] += (root @ rng.standard_normal((len(root), n_factors, n_draws))).transpose(2, 0, 1)
+            rows = cells if self.own_index is None else self.own_index[cells]
+            covariance = linalg.unpack(self.own_covariance[rows, :n_packed].T).astype(float)
+            normal = rng.standard_normal((len(covariance), n_factors, n_draws))
+            errors[:, cells] += (np.linalg.cholesky(covariance) @ normal).transpose(2, 0, 1)
         return errors
 
     def total(self, work: Callable[[list[Prediction]], Any], cells: np.ndarray | None = None) -> Any:
@@ -79,80 +96,109 @@ class Posterior:
         """
         problem = self.problem
         blocks = problem.blocks if cells is None else Blocks(problem.blocks.sources, cells)
-        table, own = (None, self.own_covariance) if self.own_index is None else (self.own_covariance, self.own_index)
-        predictor = _Predictor(
-            problem.modalities, self.parameters, self.shared.donors.sample_offsets, self.eta_variance, table
+        return blocks.total(
+            partial(_Predictor(self).over_block, work),
+            np.arange(problem.n_cells),
+            problem.hierarchy.sample_of_cell,
+            problem.design,
+            self.scores,
+            problem.log_size,
+            self.own_covariance if self.own_index is None else self.own_index,
         )
-        per_cell = problem.hierarchy.sample_of_cell, problem.design, self.scores, problem.log_size, own
-        return blocks.total(partial(predictor.over_block, work), np.arange(problem.n_cells), *per_cell)
 
 
 class _Predictor:
-    def __init__(
+    """Predicts blocks of cells. It is sent to Dask's workers, so it keeps nothing that has a row for each cell."""
+
+    def __init__(self, posterior: Posterior) -> None:
+        parameters = posterior.parameters
+        loadings = parameters.loadings
+        self.modalities = posterior.problem.modalities
+        self.parameters = parameters
+        self.slopes = parameters.slopes
+        self.offsets = posterior.shared.donors.sample_offsets
+        self.eta_variance = posterior.eta_variance
+        self.prior_variance = (loadings @ parameters.cell_covariance * loadings).sum(axis=1)
+
+        self.variance_table: np.ndarray | None = None
+        """`λ' V λ` for each of the few own covariances V that cells share, (covariances, p)."""
+        if posterior.own_index is not None:
+            covariances = linalg.unpack(posterior.own_covariance.T)
+            self.variance_table = linalg.RowProducts(loadings, n_uses=len(covariances)).forms(covariances)
+        self.loading_products: np.ndarray | None = None
+        """Takes a packed V to `λ' V λ`, (packed entries, p). It is large, and so is made where it is used."""
+
+    def over_block(
         self,
-        modalities: list[Modality],
-        parameters: Parameters,
-        offsets: np.ndarray,
-        eta_variance: np.ndarray,
-        table: np.ndarray | None,
-    ) -> None:
-        self.modalities, self.parameters, self.slopes = modalities, parameters, parameters.slopes
-        self.offsets, self.eta_variance = offsets, eta_variance
-        self.prior_variance = (parameters.loadings @ parameters.cell_covariance * parameters.loadings).sum(axis=1)
-        self.table = (
-            None if table is None else linalg.RowProducts(parameters.loadings, len(table)).forms(linalg.unpack(table.T))
-        )
-        self.outer: np.ndarray | None = None
-
-    def over_block(self, work: Callable[[list[Prediction]], Any], block: Block, *per_cell: np.ndarray) -> Any:
-        n_cells = len(per_cell[0])
-        pieces = tiles(n_cells, len(self.slopes), entries=2**18)
-        return reduce(add, (work(self._tile(block, n_cells, rows, *(a[rows] for a in per_cell))) for rows in pieces))
-
-    def _own_variance(self, own: np.ndarray, features: slice) -> np.ndarray:
-        if self.table is not None:
-            return self.table[:, features][own]
-        if self.outer is None:
-            size = linalg.order(own.T)
-            self.outer = (linalg.outer(self.parameters.loadings[:, :size]) * linalg.multiplicity(size)).astype(
-                own.dtype
-            )
-        return own @ self.outer[:, features]
-
-    def _tile(
-        self,
+        work: Callable[[list[Prediction]], Any],
         block: Block,
-        n_cells: int,
-        rows: slice,
         cells: np.ndarray,
         samples: np.ndarray,
         design: np.ndarray,
         scores: np.ndarray,
         log_size: np.ndarray,
-        own: np.ndarray,
-    ) -> list[Prediction]:
-        predictions, regressors = [], np.hstack([design, scores])
-        for index, (modality, part) in enumerate(zip(self.modalities, block, strict=True)):
-            features, part = modality.features, part.take(np.r_[rows], n_cells)
-            mean = regressors @ self.slopes[features].T + self.offsets[:, features][samples] + log_size[:, index, None]
-            shared = self.eta_variance[:, features][samples]
-            variance = self._own_variance(own, features) + shared
-            values = modality.standardise(part.matrix)
-            if len(part.cells) < len(cells):
-                observed, values = values, np.full(mean.shape, np.nan)
-                values[part.cells] = observed
-            predictions.append(
-                Prediction(
+        own_covariance: np.ndarray,
+    ) -> Any:
+        """Add up `work` over a block's tiles. `own_covariance` is packed, or else holds rows of `variance_table`."""
+        total = None
+        for rows in tiles(len(cells), len(self.slopes), entries=TILE_ENTRIES):
+            regressors = np.hstack([design[rows], scores[rows]])
+            predictions = []
+            for index, modality in enumerate(self.modalities):
+                prediction = self._predict(
                     modality,
-                    cells,
-                    samples,
-                    log_size[:, index],
-                    values,
-                    mean,
-                    variance,
-                    self.parameters.noise(features),
-                    shared,
-                    self.prior_variance[features],
+                    part=block[index].take(np.arange(rows.start, rows.stop), len(cells)),
+                    cells=cells[rows],
+                    samples=samples[rows],
+                    regressors=regressors,
+                    log_size=log_size[rows, index],
+                    own_covariance=own_covariance[rows],
                 )
-            )
-        return predictions
+                predictions.append(prediction)
+            total = parallel.add(total, work(predictions))
+        return total
+
+    def _predict(
+        self,
+        modality: Modality,
+        part: Part,
+        cells: np.ndarray,
+        samples: np.ndarray,
+        regressors: np.ndarray,
+        log_size: np.ndarray,
+        own_covariance: np.ndarray,
+    ) -> Prediction:
+        features = modality.features
+        shared_variance = self.eta_variance[:, features][samples]
+        return Prediction(
+            modality=modality,
+            cells=cells,
+            samples=samples,
+            log_size=log_size,
+            values=_values_or_nan(modality, part, len(cells)),
+            mean=regressors @ self.slopes[features].T + self.offsets[:, features][samples] + log_size[:, None],
+            variance=self._own_variance(own_covariance, features) + shared_variance,
+            noise=self.parameters.noise(features),
+            shared_variance=shared_variance,
+            prior_variance=self.prior_variance[features],
+        )
+
+    def _own_variance(self, own_covariance: np.ndarray, features: slice) -> np.ndarray:
+        """Find the variance of η given the sample's effects, (cells, features)."""
+        if self.variance_table is not None:
+            return self.variance_table[:, features][own_covariance]
+        if self.loading_products is None:
+            size = linalg.order(own_covariance.T)
+            products = linalg.outer(self.parameters.loadings[:, :size]) * linalg.multiplicity(size)
+            self.loading_products = products.astype(own_covariance.dtype)
+        return own_covariance @ self.loading_products[:, features]
+
+
+def _values_or_nan(modality: Modality, part: Part, n_cells: int) -> np.ndarray:
+    """Standardise a tile, with rows of NaN for the cells that lack the modality, (cells, features)."""
+    observed = modality.standardise(part.matrix)
+    if len(part.cells) == n_cells:
+        return observed
+    values = np.full((n_cells, observed.shape[1]), np.nan)
+    values[part.cells] = observed
+    return values

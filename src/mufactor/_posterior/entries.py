@@ -14,10 +14,13 @@ from .prediction import Prediction
 
 Compute: TypeAlias = Callable[[Prediction], Sequence[np.ndarray]]
 
+BYTES_PER_ENTRY = 32
+
 
 def gather(posterior: Posterior, features: np.ndarray, compute: Compute) -> np.ndarray:
     """Stack the arrays that `compute` makes of each modality, as (arrays, cells, features)."""
-    require_memory(32 * posterior.problem.n_cells * len(features), "This table", "Ask for fewer cells or features.")
+    n_entries = posterior.problem.n_cells * len(features)
+    require_memory(BYTES_PER_ENTRY * n_entries, "This table", "Ask for fewer cells or features.")
     return np.concatenate(posterior.total(partial(_of_tile, features, compute)), axis=1)
 
 
@@ -28,6 +31,8 @@ def _of_tile(features: np.ndarray, compute: Compute, predictions: list[Predictio
         span = prediction.modality.features
         wanted = np.flatnonzero((features >= span.start) & (features < span.stop))
         if len(wanted):
-            pieces.append(np.stack(compute(prediction))[:, :, features[wanted] - span.start])
+            arrays = np.stack(compute(prediction))
+            pieces.append(arrays[:, :, features[wanted] - span.start])
             places.append(wanted)
-    return [np.concatenate(pieces, axis=2)[:, :, np.argsort(np.concatenate(places))]]
+    as_asked = np.argsort(np.concatenate(places))
+    return [np.concatenate(pieces, axis=2)[:, :, as_asked]]

@@ -3,6 +3,8 @@
 If the model is right, the scores inferred without a modality predict the full scores with slope one. With more
 structure in the data than factors in the model they don't: a factor that one modality defines picks up small
 loadings in the others, and is then extrapolated with false confidence. Imputation corrects for what is seen here.
+
+A modality's *gain* is how far it moves a cell's scores. L counts the latent columns that vary from cell to cell.
 """
 
 from __future__ import annotations
@@ -19,7 +21,9 @@ from .cells import Posterior
 from .prediction import Prediction
 
 N_CELLS = 1000
+"""How many cells of each modality are compared."""
 PSEUDO_COUNT = 5
+"""Keeps the level of a rarely seen gene near zero."""
 
 
 @dataclass(frozen=True)
@@ -29,117 +33,167 @@ class Transfer:
     shift: np.ndarray
     """For each modality, what to add to the scores as a function of `(1, scores)`: (modalities, 1 + L, L)."""
     extra_variance: np.ndarray
-    """What to add to the variance of each feature's η."""
+    """What to add to the variance of each feature's η, (p,)."""
     level: np.ndarray
-    """What to add to the η of each count feature, for its mean count to come out right."""
+    """What to add to the η of each count feature, for its mean count to come out right, (p,)."""
     fitting_variance: np.ndarray
     """What to add for any unobserved value of a continuous feature, since its slopes were fitted to the others."""
 
     @classmethod
     def measure(cls, posterior: Posterior, n_varying: int, weight: np.ndarray) -> Transfer:
         """Compare scores with and without each modality. `weight` is each feature's mean weight."""
-        problem, parameters = posterior.problem, posterior.parameters
-        shift, extra = np.zeros((len(problem.modalities), 1 + n_varying, n_varying)), np.zeros(problem.n_features)
-        fitting = _fitting_variance(posterior)
+        problem = posterior.problem
+        shift = np.zeros((len(problem.modalities), 1 + n_varying, n_varying))
+        extra_variance = np.zeros(problem.n_features)
+        level = np.zeros(problem.n_features)
+        fitting_variance = _fitting_variance(posterior)
         has_several = problem.observed.sum(axis=1, keepdims=True) > 1
         cells = top_up(np.arange(0), problem.observed & has_several, N_CELLS, rng=None)
         if len(cells) == 0:
-            return cls(shift, extra, np.zeros_like(extra), fitting)
-        loadings = parameters.loadings[:, :n_varying]
-        rows = [linalg.RowProducts(loadings[m.features], 1 if m.is_exact else len(cells)) for m in problem.modalities]
-        prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
-        gains, expected = posterior.total(partial(_gains, rows, prior), cells)
-        gains, observed = np.concatenate(gains), problem.observed[cells]
-        moves, widths = np.zeros_like(gains), np.zeros_like(extra)
+            return cls(shift, extra_variance, level, fitting_variance)
+
+        loadings = posterior.parameters.loadings[:, :n_varying]
+        products = [
+            linalg.RowProducts(loadings[modality.features], n_uses=1 if modality.is_exact else len(cells))
+            for modality in problem.modalities
+        ]
+        prior_precision = np.linalg.inv(posterior.parameters.cell_covariance[:n_varying, :n_varying])
+        gains_of_tiles, implied_covariance = posterior.total(partial(_gains, products, prior_precision), cells)
+        gains = np.concatenate(gains_of_tiles)
+
+        # How imputing a modality would change these cells' scores, and the variance of their η.
+        score_changes = np.zeros_like(gains)
+        variance_changes = np.zeros(problem.n_features)
         for index, modality in enumerate(problem.modalities):
-            own, features = observed[:, index], modality.features
-            if (n_cells := int(own.sum())) > 2 * (n_varying + 1):
-                without = posterior.scores[cells[own], :n_varying] - gains[own, index]
-                metric = (loadings[features].T * weight[features]) @ loadings[features]
-                shift[index], covariance = _regress(without, gains[own, index], metric)
-                found, implied = rows[index].forms(np.stack([covariance, expected[index] / n_cells]))
-                extra[features] = np.maximum(found * (1 - np.sqrt(2 / n_cells)) - implied, 0)
-                moves[own, index] = shift[index, 0] + without @ shift[index, 1:] - gains[own, index]
-                widths[features] = implied + extra[features]
-        level = np.zeros_like(extra)
+            has_modality = problem.observed[cells, index]
+            n_cells = int(has_modality.sum())
+            if n_cells <= 2 * (n_varying + 1):
+                continue
+            features = modality.features
+            gain = gains[has_modality, index]
+            scores_without = posterior.scores[cells[has_modality], :n_varying] - gain
+            metric = (loadings[features].T * weight[features]) @ loadings[features]
+            shift[index], error_covariance = _regress(scores_without, gain, metric)
+
+            found, implied = products[index].forms(np.stack([error_covariance, implied_covariance[index] / n_cells]))
+            # Only an excess of more than one standard error counts.
+            extra_variance[features] = np.maximum(found * (1 - np.sqrt(2 / n_cells)) - implied, 0)
+            score_changes[has_modality, index] = _shifts(shift[index], scores_without) - gain
+            variance_changes[features] = implied + extra_variance[features]
+
         if any(modality.family.link is Link.LOG for modality in problem.modalities):
-            totals = posterior.total(partial(_count_totals, cells, moves, loadings, widths), cells)
-            level = np.subtract(*np.log(totals + PSEUDO_COUNT))
-        return cls(shift, extra, level, fitting)
+            work = partial(_count_totals, cells, score_changes, loadings, variance_changes)
+            observed, imputed = posterior.total(work, cells)
+            level = np.log(observed + PSEUDO_COUNT) - np.log(imputed + PSEUDO_COUNT)
+        return cls(shift, extra_variance, level, fitting_variance)
 
 
 class Corrected:
     """Turns a prediction for one modality into corrected means, their predictive variances, and the observed values."""
 
     def __init__(self, transfer: Transfer, index: int, posterior: Posterior) -> None:
-        lacking = ~posterior.problem.observed[:, index]
-        shift, self.lacking, self.parameters = transfer.shift[index], lacking, posterior.parameters
-        self.shifts = (shift[0] + posterior.scores[:, : len(shift[0])] @ shift[1:]) * lacking[:, None]
-        self.extra, self.fitting = transfer.extra_variance, transfer.fitting_variance
-        self.level = transfer.level
+        n_varying = transfer.shift.shape[2]
+        self.transfer = transfer
+        self.loadings = posterior.parameters.loadings[:, :n_varying]
+        self.coefficients = posterior.parameters.coefficients
         self.design_variance = posterior.problem.design_variance
+        self.lacks_modality = ~posterior.problem.observed[:, index]
+        self.shifts = _shifts(transfer.shift[index], posterior.scores[:, :n_varying])
+        self.shifts[~self.lacks_modality] = 0
 
     def __call__(self, prediction: Prediction) -> tuple[np.ndarray, ...]:
-        cells, features = prediction.cells, prediction.modality.features
-        mean = prediction.mean + self.shifts[cells] @ self.parameters.loadings[features, : self.shifts.shape[1]].T
-        variance = prediction.variance + self.lacking[cells, None] * self.extra[features] + self.fitting[features]
-        mean += self.lacking[cells, None] * self.level[features]
+        cells = prediction.cells
+        features = prediction.modality.features
+        lacking = self.lacks_modality[cells, None]
+
+        eta_mean = prediction.mean + self.shifts[cells] @ self.loadings[features].T
+        eta_mean += lacking * self.transfer.level[features]
+        eta_variance = prediction.variance + lacking * self.transfer.extra_variance[features]
+        eta_variance += self.transfer.fitting_variance[features]
         if self.design_variance is not None:
-            variance += self.design_variance[cells] @ self.parameters.coefficients[features].T ** 2
-        return *replace(prediction, mean=mean, variance=variance).expected(), prediction.raw_values
+            eta_variance += self.design_variance[cells] @ self.coefficients[features].T ** 2
+
+        mean, variance = replace(prediction, mean=eta_mean, variance=eta_variance).expected()
+        return mean, variance, prediction.raw_values
+
+
+def _shifts(shift: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Apply one modality's intercept and slopes (1 + L, L) to scores (cells, L)."""
+    return shift[0] + scores @ shift[1:]
 
 
 def _fitting_variance(posterior: Posterior) -> np.ndarray:
     """Allow for d slopes from n values: their prediction errs by about `ψ d / (n - d)`."""
-    problem, n_slopes = posterior.problem, posterior.parameters.slopes.shape[1]
-    counts = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
-    return problem.has_variance * posterior.parameters.dispersion * n_slopes / np.maximum(counts - n_slopes, 1)
+    problem = posterior.problem
+    n_slopes = posterior.parameters.slopes.shape[1]
+    n_values = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
+    psi = np.where(problem.has_variance, posterior.parameters.dispersion, 0)
+    return psi * n_slopes / np.maximum(n_values - n_slopes, 1)
 
 
 def _gains(
-    rows: list[linalg.RowProducts], prior: np.ndarray, predictions: list[Prediction]
+    products: list[linalg.RowProducts], prior_precision: np.ndarray, predictions: list[Prediction]
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Find how far each modality moves each cell's scores, and the summed covariance that the model gives that."""
-    gradients, precisions = [], []
-    for own, prediction in zip(rows, predictions, strict=True):
-        gradient, weight = prediction.sites.gradient, prediction.sites.weight
-        gradients.append(gradient @ own.rows)
+    """Find the gains (cells, modalities, L), and the summed covariance that the model gives them (modalities, L, L)."""
+    gradients = []
+    precisions = []
+    for loadings, prediction in zip(products, predictions, strict=True):
+        sites = prediction.sites
+        gradients.append(sites.gradient @ loadings.rows)
         if prediction.modality.is_exact:
-            precisions.append((weight[:, :1, None] > 0) * own.grams(1 / prediction.noise.dispersion[None]))
+            # All cells that have such a modality have the same weights.
+            has_modality = sites.weight[:, 0] > 0
+            precisions.append(has_modality[:, None, None] * loadings.grams(1 / prediction.noise.dispersion[None]))
         else:
-            precisions.append(own.grams(weight))
-    total = prior + sum(precisions)
-    without = np.linalg.inv(total - np.stack(precisions))
-    gains = np.einsum("mnkl,mnl->nmk", without, np.stack(gradients))
-    return [gains], (without - np.linalg.inv(total)).sum(axis=1)
+            precisions.append(loadings.grams(sites.weight))
+    precision = prior_precision + sum(precisions)
+    covariance_without = np.linalg.inv(precision - np.stack(precisions))
+    gains = np.einsum("mnkl,mnl->nmk", covariance_without, np.stack(gradients))
+    return [gains], (covariance_without - np.linalg.inv(precision)).sum(axis=1)
 
 
 def _count_totals(
-    cells: np.ndarray, moves: np.ndarray, loadings: np.ndarray, widths: np.ndarray, predictions: list[Prediction]
-) -> np.ndarray:
-    """Sum the observed counts, and those imputed without their modality.
+    cells: np.ndarray,
+    score_changes: np.ndarray,
+    loadings: np.ndarray,
+    variance_changes: np.ndarray,
+    predictions: list[Prediction],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sum each feature's observed counts, and those imputed without its modality.
 
     The second overshoot where scores are skewed, since the mean of `exp(η)` rests on a Gaussian's upper tail.
     """
-    totals, rows = np.zeros((2, len(loadings))), np.searchsorted(cells, predictions[0].cells)
-    for index, own in enumerate(predictions):
-        if own.modality.family.link is Link.LOG:
-            features = own.modality.features
-            mean, variance = own.mean + moves[rows, index] @ loadings[features].T, own.variance + widths[features]
-            imputed = replace(own, mean=mean, variance=variance).expected()[0]
-            totals[:, features] = np.sum([own.values, imputed], axis=1, where=~np.isnan(own.values))
-    return totals
+    observed_total = np.zeros(len(loadings))
+    imputed_total = np.zeros(len(loadings))
+    rows = np.searchsorted(cells, predictions[0].cells)
+    for index, prediction in enumerate(predictions):
+        if prediction.modality.family.link is not Link.LOG:
+            continue
+        features = prediction.modality.features
+        mean = prediction.mean + score_changes[rows, index] @ loadings[features].T
+        variance = prediction.variance + variance_changes[features]
+        imputed, _ = replace(prediction, mean=mean, variance=variance).expected()
+        seen = ~np.isnan(prediction.values)
+        observed_total[features] = prediction.values.sum(axis=0, where=seen)
+        imputed_total[features] = imputed.sum(axis=0, where=seen)
+    return observed_total, imputed_total
 
 
 def _regress(scores: np.ndarray, gains: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Predict the gains, with slopes that vanish unless they beat chance. Also return the errors' covariance."""
+    """Predict the gains, with slopes (1 + L, L) that vanish unless they beat chance. Also give the errors' covariance.
+
+    `metric` (L, L) says how much an error in the scores matters to the modality.
+    """
     design = np.column_stack([np.ones(len(scores)), scores])
-    slopes, (n_cells, n_slopes) = (
-        np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ gains),
-        design.shape,
-    )
+    n_cells, n_slopes = design.shape
+    slopes = np.linalg.solve(design.T @ design + np.eye(n_slopes), design.T @ gains)
     fitted = design @ slopes
-    explained, left = np.vdot(fitted @ metric, fitted), np.vdot((gains - fitted) @ metric, gains - fitted)
-    share = np.clip(explained / n_slopes / max(left / (n_cells - n_slopes), 1e-300) - 1, 0, 1)
+    residuals = gains - fitted
+
+    explained = np.vdot(fitted @ metric, fitted) / n_slopes
+    unexplained = np.vdot(residuals @ metric, residuals) / (n_cells - n_slopes)
+    f_ratio = explained / max(unexplained, 1e-300)
+    share = np.clip(f_ratio - 1, 0, 1)
+
     errors = gains - share * fitted
     return share * slopes, errors.T @ errors / (n_cells - 2 * share * n_slopes)

@@ -11,9 +11,14 @@ from scipy import special
 from .._model.families import Link, Noise, Sites
 from .._model.problem import Modality
 
-SHARPEST, SHARP_COUNTS = 5.25, 2.0
+SHARPEST = 5.25
 """The most that quadrature is asked to resolve: η's variance over that of the noise."""
-LIMITS = 1e-15, 1 - 1e-15
+SHARPEST_COUNTS = 2.0
+"""The same for counts, which have a closed form beyond it."""
+LARGEST_SHARED_LEVERAGE = 0.9
+"""As a share of what the cell's own variance leaves, so that no entry decides its η alone."""
+SMALLEST_CHANCE = 1e-15
+"""Keeps normal quantiles finite."""
 
 
 @dataclass
@@ -24,7 +29,9 @@ class Prediction:
     cells: np.ndarray
     """Their positions among all cells."""
     samples: np.ndarray
+    """Each cell's sample."""
     log_size: np.ndarray
+    """Each cell's log size factor."""
     values: np.ndarray
     """NaN where not observed."""
     mean: np.ndarray
@@ -49,13 +56,15 @@ class Prediction:
     def left_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Mean and variance of η, inferred without the entry itself."""
         variance = self._entry_variance / (1 - self.leverage)
-        return self.mean - variance * self.sites.gradient, variance
+        mean = self.mean - variance * self.sites.gradient
+        return mean, variance
 
     def expected(self, left_out: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Mean and variance of a new observation, in the data's units."""
-        eta = self.left_out if left_out else (self.mean, self.variance)
-        mean, variance = self.modality.family.moments(*eta, self.noise)
-        return self.modality.center + self.modality.scale * mean, self.modality.scale**2 * variance
+        modality = self.modality
+        eta_mean, eta_variance = self.left_out if left_out else (self.mean, self.variance)
+        mean, variance = modality.family.moments(eta_mean, eta_variance, self.noise)
+        return modality.center + modality.scale * mean, modality.scale**2 * variance
 
     @cached_property
     def leverage(self) -> np.ndarray:
@@ -67,15 +76,19 @@ class Prediction:
         """Fit the shared variance to each entry. A large count pins its own η, whatever its sample's effects are."""
         if not self.modality.family.is_discrete:
             return self.variance
-        weight, seen = self.sites.weight, ~np.isnan(self.values)
+        weight = self.sites.weight
+        seen = ~np.isnan(self.values)
+
         # Without the entry, η can be no less certain than it is without any data.
-        own = np.minimum(
-            self.variance - self.shared_variance, 1 / (weight + 1 / np.maximum(self.prior_variance, 1e-12))
-        )
-        free = np.maximum(1 - weight * own, 1e-9)
-        typical = (1e-9 + np.sum(free, axis=0, where=seen)) / (1e-9 + seen.sum(axis=0))
-        shared = self.shared_variance * np.where(seen, free / typical, 1) ** 2
-        return own + np.minimum(shared, 0.9 * free / np.maximum(weight, 1e-12))
+        prior_precision = 1 / np.maximum(self.prior_variance, 1e-12)
+        own_variance = np.minimum(self.variance - self.shared_variance, 1 / (weight + prior_precision))
+
+        # An error in the sample's effects reaches η only as far as the entry leaves it free.
+        free = np.maximum(1 - weight * own_variance, 1e-9)
+        typically_free = (1e-9 + np.sum(free, axis=0, where=seen)) / (1e-9 + seen.sum(axis=0))
+        shared_variance = self.shared_variance * np.where(seen, free / typically_free, 1) ** 2
+        most_shared = LARGEST_SHARED_LEVERAGE * free / np.maximum(weight, 1e-12)
+        return own_variance + np.minimum(shared_variance, most_shared)
 
     def residuals(self, seed: int = 0) -> np.ndarray:
         """Leave-one-out quantile residuals: standard normal if the model is right, and NaN where not observed."""
@@ -83,32 +96,52 @@ class Prediction:
         if self.modality.family.is_conjugate:
             return (self.values - mean) / np.sqrt(variance + self.noise.dispersion)
         below, upto = self.cdf(np.nan_to_num(self.values))
+        # Each tile has its own stream, so that the order in which threads finish doesn't matter.
         rng = np.random.default_rng([seed, self.modality.features.start, int(self.cells[0])])
-        quantile = np.clip(below + rng.random(mean.shape) * (upto - below), *LIMITS)
-        return np.where(np.isnan(self.values), np.nan, special.ndtri(quantile))
+        quantile = below + rng.random(mean.shape) * (upto - below)
+        return np.where(np.isnan(self.values), np.nan, _probit(quantile))
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
-        """`P(Y < values)` and `P(Y <= values)`, predicted without the entries themselves."""
-        family, (mean, variance) = self.modality.family, self.left_out
-        # The integrand is smooth unless η is uncertain compared with the noise.
-        sharpness, is_count = self.sites.weight * variance, family.link is Link.LOG
-        reach = min(np.quantile(sharpness.max(axis=1), 0.9), SHARP_COUNTS if is_count else SHARPEST)
-        nodes, weights = np.polynomial.hermite_e.hermegauss(int(3 + 4 * reach))
-        sd, chances = np.sqrt(variance), np.zeros((2, *mean.shape))
+        """`P(Y < values)` and `P(Y <= values)`, predicted without the entries themselves: (2, cells, features)."""
+        family = self.modality.family
+        is_count = family.link is Link.LOG
+        mean, variance = self.left_out
+        sd = np.sqrt(variance)
+
+        # The integrand is smooth unless η is uncertain compared with the noise. Take enough nodes for most cells.
+        sharpness = self.sites.weight * variance
+        resolved = min(np.quantile(sharpness.max(axis=1), 0.9), SHARPEST_COUNTS if is_count else SHARPEST)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(int(3 + 4 * resolved))
+
+        chances = np.zeros((2, *mean.shape))
         for node, weight in zip(nodes, weights / weights.sum(), strict=True):
-            for total, chance in zip(chances, family.cdf(values, mean + node * sd, self.noise), strict=True):
-                total += weight * chance
-        if is_count and (sharp := sharpness > reach + 0.5).any():
-            chances[:, sharp] = self._sharp_cdf(values[sharp], sharp)
+            below, upto = family.cdf(values, mean + node * sd, self.noise)
+            chances[0] += weight * below
+            chances[1] += weight * upto
+        if is_count:
+            too_sharp = sharpness > resolved + 0.5
+            if too_sharp.any():
+                chances[:, too_sharp] = self._sharp_cdf(values[too_sharp], too_sharp)
         return chances
 
-    def _sharp_cdf(self, values: np.ndarray, at: np.ndarray) -> np.ndarray:
-        """Integrate in closed form, since the probit of a large count's cdf is nearly linear in η."""
-        noise = Noise(*(np.broadcast_to(own, at.shape)[at] for own in self.noise))
-        (mean, variance), centre, step = (own[at] for own in self.left_out), self.mean[at], np.sqrt(self.variance[at])
-        before, after = (
-            special.ndtri(np.clip(self.modality.family.cdf(values, centre + side * step, noise), *LIMITS))
-            for side in (-1, 1)
+    def _sharp_cdf(self, values: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """Integrate in closed form, since the probit of a large count's cdf is nearly linear in η: (2, values)."""
+        family = self.modality.family
+        noise = Noise(
+            dispersion=np.broadcast_to(self.noise.dispersion, entries.shape)[entries],
+            df=np.broadcast_to(self.noise.df, entries.shape)[entries],
         )
+        # The line goes through one standard deviation on either side of the fitted η.
+        centre = self.mean[entries]
+        step = np.sqrt(self.variance[entries])
+        before = _probit(np.stack(family.cdf(values, centre - step, noise)))
+        after = _probit(np.stack(family.cdf(values, centre + step, noise)))
         slope = (after - before) / (2 * step)
-        return special.ndtr(((before + after) / 2 + slope * (mean - centre)) / np.sqrt(1 + slope**2 * variance))
+
+        mean, variance = self.left_out
+        at_mean = (before + after) / 2 + slope * (mean[entries] - centre)
+        return special.ndtr(at_mean / np.sqrt(1 + slope**2 * variance[entries]))
+
+
+def _probit(chances: np.ndarray) -> np.ndarray:
+    return special.ndtri(np.clip(chances, SMALLEST_CHANCE, 1 - SMALLEST_CHANCE))

@@ -16,7 +16,7 @@ from .._data.source import Block
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._model.structure import Structure
-from .._util.grouping import constant_within
+from .._util.grouping import constant_within, sum_by
 from .cells import Posterior
 from .prediction import Prediction
 
@@ -32,29 +32,30 @@ class Projections(NamedTuple):
 
 def unshrunk_projections(posterior: Posterior, structure: Structure, included: np.ndarray | None = None) -> Projections:
     """Project onto the loadings. `included` leaves out some of the fitted features."""
-    problem, parameters, hierarchy = posterior.problem, posterior.parameters, posterior.problem.hierarchy
+    problem = posterior.problem
+    parameters = posterior.parameters
     loadings = parameters.loadings[:, structure.scored]
-    # These weights are best for the mean of a typical sample, and are the same for all cells.
-    weight = posterior.weight.sum(axis=0) / np.maximum((posterior.weight > 0).sum(axis=0), 1)
-    weight = weight_of_mean(weight, parameters)
-    weighted = loadings * (weight if included is None else weight * included)[:, None]
-    removed = _subtracted_columns(problem, parameters)
 
-    if problem.is_exact:
-        pieces = problem.blocks.total(partial(_of_data, problem.modalities, weighted), np.arange(problem.n_cells))
-    else:
-        counts = [np.bincount(hierarchy.sample_of_cell, own, hierarchy.n_samples) for own in problem.observed.T]
-        mean_weight = posterior.weight / np.maximum(np.column_stack(counts), 1)[:, problem.modality_of_feature]
-        pieces = posterior.total(partial(_of_working_data, weighted, np.maximum(mean_weight, 1e-12)))
-    own_values = problem.blocks.per_cell(pieces, problem.n_cells)
+    # These weights are best for the mean of a typical sample, and are the same for all cells.
+    n_measuring = np.maximum((posterior.weight > 0).sum(axis=0), 1)
+    weight = weight_of_mean(posterior.weight.sum(axis=0) / n_measuring, parameters)
+    if included is not None:
+        weight = weight * included
+    weighted_loadings = loadings * weight[:, None]
+
+    of_data = _project_data(posterior, weighted_loadings)
+    subtracted = parameters.coefficients * _subtracted_columns(problem, parameters)
     design = problem.design.astype(np.float32)
-    values = np.zeros((problem.n_cells, len(problem.modalities), loadings.shape[1]), np.float32)
-    information = np.zeros((len(problem.modalities), *[loadings.shape[1]] * 2))
+    n_modalities = len(problem.modalities)
+    n_scores = loadings.shape[1]
+    values = np.zeros((problem.n_cells, n_modalities, n_scores), np.float32)
+    information = np.zeros((n_modalities, n_scores, n_scores))
     for index, modality in enumerate(problem.modalities):
-        own, cells = modality.features, problem.observed[:, index]
-        fixed = ((parameters.coefficients[own] * removed).T @ weighted[own]).astype(np.float32)
-        np.subtract(own_values[:, index], np.dot(design, fixed), out=values[:, index], where=cells[:, None])
-        information[index] = loadings[own].T @ weighted[own]
+        features = modality.features
+        design_slopes = (subtracted[features].T @ weighted_loadings[features]).astype(np.float32)
+        has_modality = problem.observed[:, index, None]
+        np.subtract(of_data[:, index], np.dot(design, design_slopes), out=values[:, index], where=has_modality)
+        information[index] = loadings[features].T @ weighted_loadings[features]
     return Projections(values, information)
 
 
@@ -64,35 +65,68 @@ def weight_of_mean(summed_weight: np.ndarray, parameters: Parameters) -> np.ndar
 
 
 def _subtracted_columns(problem: Problem, parameters: Parameters) -> np.ndarray:
-    """Pick the intercept, and the covariates that vary within a sample among the cells that they act on."""
-    hierarchy, removed = problem.hierarchy, np.ones(problem.design.shape[1], dtype=bool)
-    acts = np.array([parameters.coefficients[modality.features].any(axis=0) for modality in problem.modalities])
-    for column in range(1, len(removed)):
-        cells = problem.observed[:, acts[:, column]].any(axis=1)
-        values = problem.design[cells, column, None]
-        removed[column] = (
-            cells.any() and not constant_within(hierarchy.sample_of_cell[cells], values, hierarchy.n_samples).all()
-        )
-    return removed
+    """Pick the intercept, and the covariates that vary within a sample among the cells that they act on.
+
+    `Problem.of_samples` looks at all cells. By that rule a sample's antibody dose would vary, and be subtracted,
+    if it were recorded as zero in the cells that lack the antibodies.
+    """
+    hierarchy = problem.hierarchy
+    acts_on = np.array([parameters.coefficients[modality.features].any(axis=0) for modality in problem.modalities])
+    n_columns = problem.design.shape[1]
+    subtracted = np.zeros(n_columns, dtype=bool)
+    subtracted[0] = True
+    for column in range(1, n_columns):
+        cells = problem.observed[:, acts_on[:, column]].any(axis=1)
+        if cells.any():
+            values = problem.design[cells, column, None]
+            subtracted[column] = not constant_within(hierarchy.sample_of_cell[cells], values, hierarchy.n_samples).all()
+    return subtracted
 
 
-def _of_data(modalities: list[Modality], weighted: np.ndarray, block: Block, cells: np.ndarray) -> list[np.ndarray]:
-    values = np.zeros((len(cells), len(modalities), weighted.shape[1]), np.float32)
-    for index, (modality, part) in enumerate(zip(modalities, block, strict=True)):
-        values[part.cells, index] = modality.times(part.matrix, weighted[modality.features])
-    return [values]
+def _project_data(posterior: Posterior, weighted_loadings: np.ndarray) -> np.ndarray:
+    """`Λ' W t`, (cells, modalities, D)."""
+    problem = posterior.problem
+    if problem.is_exact:
+        work = partial(_project_values, problem.modalities, weighted_loadings)
+        pieces = problem.blocks.total(work, np.arange(problem.n_cells))
+    else:
+        pieces = posterior.total(partial(_project_working_values, weighted_loadings, _mean_weight(posterior)))
+    return problem.blocks.per_cell(pieces, problem.n_cells)
 
 
-def _of_working_data(weighted: np.ndarray, mean_weight: np.ndarray, predictions: list[Prediction]) -> list[np.ndarray]:
-    values = []
+def _mean_weight(posterior: Posterior) -> np.ndarray:
+    """Average each feature's weight over the cells of a sample that have its modality, (samples, p)."""
+    problem = posterior.problem
+    n_cells = sum_by(problem.hierarchy.sample_of_cell, problem.observed, problem.hierarchy.n_samples)
+    mean_weight = posterior.weight / np.maximum(n_cells, 1)[:, problem.modality_of_feature]
+    return np.maximum(mean_weight, 1e-12)
+
+
+def _project_values(
+    modalities: list[Modality], weighted_loadings: np.ndarray, block: Block, cells: np.ndarray
+) -> list[np.ndarray]:
+    """Gaussian values are on the scale of η already, and needn't be made dense."""
+    projected = np.zeros((len(cells), len(modalities), weighted_loadings.shape[1]), np.float32)
+    for index, modality in enumerate(modalities):
+        part = block[index]
+        projected[part.cells, index] = modality.times(part.matrix, weighted_loadings[modality.features])
+    return [projected]
+
+
+def _project_working_values(
+    weighted_loadings: np.ndarray, mean_weight: np.ndarray, predictions: list[Prediction]
+) -> list[np.ndarray]:
+    """Other values are brought to the scale of η by one Newton step from the fitted η."""
+    projected = []
     for prediction in predictions:
-        modality, sites = prediction.modality, prediction.sites
+        features = prediction.modality.features
+        family = prediction.modality.family
+        sites = prediction.sites
         # Dividing by each entry's own weight would let a single count in a silent gene decide the mean.
-        typical = mean_weight[:, modality.features][prediction.samples] * modality.family.information_share(
-            prediction.noise
-        )
-        if modality.family.is_discrete:
-            typical *= np.maximum(sites.weight.sum(axis=1) / typical.sum(axis=1), 1e-6)[:, None]
-        working = prediction.mean - prediction.log_size[:, None] + sites.gradient / typical
-        values.append(working @ weighted[modality.features])
-    return [np.stack(values, axis=1).astype(np.float32)]
+        typical_weight = mean_weight[:, features][prediction.samples] * family.information_share(prediction.noise)
+        if family.is_discrete:
+            relative_depth = sites.weight.sum(axis=1) / typical_weight.sum(axis=1)
+            typical_weight *= np.maximum(relative_depth, 1e-6)[:, None]
+        working = prediction.mean - prediction.log_size[:, None] + sites.gradient / typical_weight
+        projected.append(working @ weighted_loadings[features])
+    return [np.stack(projected, axis=1).astype(np.float32)]
