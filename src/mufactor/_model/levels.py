@@ -22,9 +22,13 @@ class Hierarchy:
     """
 
     sample_of_cell: np.ndarray
+    """(cells,)."""
     donor_of_sample: np.ndarray
+    """(samples,), in increasing order."""
     donor_labels: np.ndarray
+    """(donors,)."""
     sample_labels: np.ndarray
+    """(samples,). They are unique only within a donor."""
     has_donors: bool
     has_samples: bool
 
@@ -69,18 +73,35 @@ class Hierarchy:
     def identified(cls, n_cells: int, donors: Any = None, samples: Any = None) -> Hierarchy:
         """Nest the labels, and drop each level that the data can't tell from its neighbour."""
         full = cls.build(n_cells, donors, samples)
-        if samples is not None and full.n_samples in (n_cells, full.n_donors if donors is not None else 1):
-            reason = "each sample is one cell" if full.n_samples == n_cells else "no donor has two samples"
-            logger.info("Sample terms can't be identified and are dropped: %s.", reason)
-            return cls.identified(n_cells, donors)
-        if donors is not None and full.n_donors in (1, n_cells):
-            reason = "there is one donor" if full.n_donors == 1 else "each donor is one cell"
-            logger.info("Donor terms can't be identified and are dropped: %s.", reason)
-            return cls.identified(n_cells, None, samples)
+        if full.has_samples:
+            reason = full._why_samples_are_unidentified()
+            if reason is not None:
+                logger.info("Sample terms can't be identified and are dropped: %s.", reason)
+                return cls.identified(n_cells, donors=donors, samples=None)
+        if full.has_donors:
+            reason = full._why_donors_are_unidentified()
+            if reason is not None:
+                logger.info("Donor terms can't be identified and are dropped: %s.", reason)
+                return cls.identified(n_cells, donors=None, samples=samples)
         return full
+
+    def _why_samples_are_unidentified(self) -> str | None:
+        if self.n_samples == len(self.sample_of_cell):
+            return "each sample is one cell"
+        if self.n_samples == (self.n_donors if self.has_donors else 1):
+            return "no donor has two samples"
+        return None
+
+    def _why_donors_are_unidentified(self) -> str | None:
+        if self.n_donors == 1:
+            return "there is one donor"
+        if self.n_donors == len(self.sample_of_cell):
+            return "each donor is one cell"
+        return None
 
 
 def _read_level(labels: Any, n_cells: int, level: str) -> pd.Categorical:
+    """Read each cell's label. Without the level, all cells share the empty one."""
     if labels is None:
         return pd.Categorical.from_codes(np.zeros(n_cells, dtype=np.int8), [""])
     return complete_labels(labels, n_cells, f"{level} label")

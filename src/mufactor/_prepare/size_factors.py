@@ -4,20 +4,48 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data import matrices
 from .._data.blocks import Blocks
 from .._data.inputs import Aligned
-from .._data.source import Block, Source
+from .._data.source import Block
 from .._util.messages import logger
 
-LARGEST_ABSENT_SHARE = 0.1
-SMALL_PANEL, DENSE_PANEL, FEWEST_FEATURES = 500, 0.5, 5
+FEWEST_FEATURES = 5
+"""A total over fewer is not taken for depth."""
 FEWEST_COUNTS = 5
 """With fewer in a typical cell, its total says more about chance and biology than about depth."""
+SMALL_PANEL = 500
+"""The most features that a panel, as of antibodies, has."""
+DENSE_PANEL = 0.5
+"""The least share of a panel's values that are positive."""
+LARGEST_ABSENT_SHARE = 0.1
+"""Of the fitted counts. New cells that lack features with more get a warning."""
+LARGEST_SCALE_RATIO = 1.5
+"""Totals that are further from what the fit's genes suggest were summed over other genes."""
+ROUNDING = 0.001
+"""Totals that differ by a smaller share are the same."""
+
+
+class _FeatureTotals(NamedTuple):
+    """Sums over cells, without the gaps. Arrays are (features,)."""
+
+    counts: np.ndarray
+    log_counts: np.ndarray
+    n_seen: np.ndarray
+    n_positive: int
+
+
+class _CellTotals(NamedTuple):
+    """Sums over those of the fit's features that a cell has. Arrays are (cells,)."""
+
+    observed: np.ndarray
+    expected: np.ndarray
+    """The sum of the fitted data's means."""
+    n_seen: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -36,29 +64,36 @@ class Depth:
 
     @classmethod
     def learn(cls, aligned: Aligned, given: Any) -> Depth:
-        present, n_features = aligned.rows >= 0, aligned.matrix.shape[1]
-        if given is False or (given is None and n_features < FEWEST_FEATURES):
+        """Choose the method. `given` is a size factor for each cell, `False` for none, or `None` to find them."""
+        present = aligned.rows >= 0
+        n_features = aligned.matrix.shape[1]
+        if given is False:
             return cls("none")
         if given is not None:
             return cls("given", typical=float(_checked(given, present)[present].mean()))
-        source = aligned.source(np.arange(n_features))
-        sums, logs, counts, n_positive = Blocks([source], np.flatnonzero(present)).total(_column_sums)
-        if sums.sum() < FEWEST_COUNTS * present.sum():
+        if n_features < FEWEST_FEATURES:
             return cls("none")
-        counts = np.maximum(counts, 1)
-        is_panel = n_features <= SMALL_PANEL and n_positive >= DENSE_PANEL * counts.sum()
+
+        blocks = Blocks([aligned.source(np.arange(n_features))], np.flatnonzero(present))
+        totals: _FeatureTotals = blocks.total(_column_sums)
+        if totals.counts.sum() < FEWEST_COUNTS * present.sum():
+            return cls("none")
+        n_seen = np.maximum(totals.n_seen, 1)
+        mean_counts = totals.counts / n_seen
+        is_panel = n_features <= SMALL_PANEL and totals.n_positive >= DENSE_PANEL * n_seen.sum()
+
         # Antibodies that were split from the genes often keep the whole cell's totals, which aren't their own.
         recorded = aligned.recorded_totals if aligned.is_cut or not is_panel else None
-        if recorded is not None and recorded[present].sum() > 1.001 * sums.sum():
-            depth = cls("recorded", sums / counts, float(recorded[present].mean()))
-            if _covers(recorded, depth._own_totals(aligned)[0], present):
-                return depth
-        return (
-            cls("geometric", logs / counts) if is_panel else cls("totals", sums / counts, float((sums / counts).sum()))
-        )
+        if recorded is not None and recorded[present].sum() > (1 + ROUNDING) * totals.counts.sum():
+            at_hand = _cell_totals(aligned, mean_counts).observed
+            if _covers(recorded, at_hand, present):
+                return cls("recorded", profile=mean_counts, typical=float(recorded[present].mean()))
+        if is_panel:
+            return cls("geometric", profile=totals.log_counts / n_seen)
+        return cls("totals", profile=mean_counts, typical=float(mean_counts.sum()))
 
     def size_factors(self, name: str, aligned: Aligned, given: Any) -> np.ndarray:
-        """Find each cell's size factor. Cells that lack the modality get 1."""
+        """Find each cell's size factor, (cells,). Cells that lack the modality get 1."""
         present = aligned.rows >= 0
         if self.method == "none" or not present.any():
             return np.ones(len(present))
@@ -66,83 +101,118 @@ class Depth:
             return np.where(present, _checked(given, present) / self.typical, 1)
         if self.method == "given":
             raise ValueError(f"Modality {name!r} was fitted with given size factors, so these cells need them too.")
-        observed, expected, n_seen = self._own_totals(aligned)
-        if self.method == "geometric":
-            observed, expected = (np.expm1(total / np.maximum(n_seen, 1)) for total in (observed, expected))
-        sizes = np.divide(observed, expected, out=np.ones(len(present)), where=(observed > 0) & (expected > 0))
-        if (totals := self._fuller_totals(aligned, observed)) is None:
-            if (absent := self._absent_share(aligned)) > LARGEST_ABSENT_SHARE:
-                logger.warning(
-                    "%s: these cells lack features that held %.0f%% of the fitted counts, so their size factors "
-                    "and scores are less certain than reported. Supply obs['total_counts'] from all features.",
-                    name,
-                    100 * absent,
-                )
-            return sizes
-        # Totals on another scale than the matched genes suggest are over other genes than the fit's, and only relative.
-        suggested = totals[present].mean() / sizes[present].mean()
-        typical = self.typical if self.method == "recorded" or 2 / 3 < suggested / self.typical < 3 / 2 else suggested
-        return np.where(present & (totals > 0), totals / typical, 1)
 
-    def _absent_share(self, aligned: Aligned) -> float:
         assert self.profile is not None
-        return 0.0 if aligned.columns is None else float(self.profile[aligned.columns < 0].sum() / self.profile.sum())
+        is_geometric = self.method == "geometric"
+        observed, expected, n_seen = _cell_totals(aligned, self.profile, take_logs=is_geometric)
+        if is_geometric:
+            observed = np.expm1(observed / np.maximum(n_seen, 1))
+            expected = np.expm1(expected / np.maximum(n_seen, 1))
+        sizes = np.divide(observed, expected, out=np.ones(len(present)), where=(observed > 0) & (expected > 0))
+
+        totals = self._fuller_totals(aligned, matched=observed)
+        if totals is None:
+            self._warn_of_absent_features(name, aligned)
+            return sizes
+        typical = self._typical_total(suggested=totals[present].mean() / sizes[present].mean())
+        return np.where(present & (totals > 0), totals / typical, 1)
 
     def _fuller_totals(self, aligned: Aligned, matched: np.ndarray) -> np.ndarray | None:
         """Find totals over more genes than those that match the fit's, where the fit or these cells lack some."""
-        lacks_some = aligned.columns is not None and bool((aligned.columns < 0).any())
-        if not (self.method == "recorded" or (self.method == "totals" and lacks_some)):
+        assert self.profile is not None
+        fit_lacks_some = self.method == "recorded"
+        cells_lack_some = self.method == "totals" and aligned.columns is not None and (aligned.columns < 0).any()
+        if not (fit_lacks_some or cells_lack_some):
             return None
         if aligned.recorded_totals is not None and _covers(aligned.recorded_totals, matched, aligned.rows >= 0):
             return aligned.recorded_totals
-        assert self.profile is not None
-        if self.method == "recorded" and aligned.matrix.shape[1] > 2 * len(self.profile):
-            return Depth("totals", np.zeros(aligned.matrix.shape[1]))._own_totals(replace(aligned, columns=None))[0]
+        n_columns = aligned.matrix.shape[1]
+        if fit_lacks_some and n_columns > 2 * len(self.profile):
+            # With so many more genes than the fit, these cells are taken to have all of theirs.
+            return _cell_totals(replace(aligned, columns=None), profile=np.zeros(n_columns)).observed
         return None
 
-    def _own_totals(self, aligned: Aligned) -> np.ndarray:
-        """Sum each cell's values, the fitted data's mean values of the same features, and count those features."""
+    def _typical_total(self, suggested: float) -> float:
+        """Choose the total that stands for size factor 1. The matched genes put it at `suggested`."""
+        if self.method == "recorded" or 1 / LARGEST_SCALE_RATIO < suggested / self.typical < LARGEST_SCALE_RATIO:
+            return self.typical
+        # Totals on another scale are over other genes than the fit's, and only relative.
+        return suggested
+
+    def _warn_of_absent_features(self, name: str, aligned: Aligned) -> None:
         assert self.profile is not None
-        columns = np.arange(len(self.profile)) if aligned.columns is None else aligned.columns
-        source: Source = aligned.source(columns[columns >= 0])
-        blocks = Blocks([source], np.flatnonzero(aligned.rows >= 0))
-        work = partial(_row_sums, self.profile[columns >= 0], self.method == "geometric")
-        return blocks.per_cell(blocks.total(work), len(aligned.rows)).T
+        if aligned.columns is None:
+            return
+        absent_share = self.profile[aligned.columns < 0].sum() / self.profile.sum()
+        if absent_share > LARGEST_ABSENT_SHARE:
+            logger.warning(
+                "%s: these cells lack features that held %.0f%% of the fitted counts, so their size factors "
+                "and scores are less certain than reported. Supply obs['total_counts'] from all features.",
+                name,
+                100 * absent_share,
+            )
 
 
 def _checked(given: Any, present: np.ndarray) -> np.ndarray:
     values = np.asarray(given, dtype=float)
     if values.shape != present.shape:
         raise ValueError(f"Expected a size factor for each of {len(present)} cells, but got shape {values.shape}.")
-    if n_bad := int((present & ~(np.isfinite(values) & (values > 0))).sum()):
+    is_usable = np.isfinite(values) & (values > 0)
+    n_bad = int((present & ~is_usable).sum())
+    if n_bad:
         raise ValueError(
             f"{n_bad} cells have a size factor that is missing or not positive. Size factors aren't logged."
         )
     return values
 
 
-def _covers(recorded: np.ndarray, own: np.ndarray, present: np.ndarray) -> bool:
-    """Totals that are smaller than a cell's own sum were recorded for other values."""
-    return bool((recorded[present] >= 0.999 * own[present]).all())
+def _covers(recorded: np.ndarray, at_hand: np.ndarray, present: np.ndarray) -> bool:
+    """Totals that are smaller than the sum of a cell's values at hand were recorded for other values."""
+    return bool((recorded[present] >= (1 - ROUNDING) * at_hand[present]).all())
+
+
+def _cell_totals(aligned: Aligned, profile: np.ndarray, take_logs: bool = False) -> _CellTotals:
+    """Sum each cell's values, or their `log1p`, and the `profile` of the same features."""
+    columns = np.arange(len(profile)) if aligned.columns is None else aligned.columns
+    is_matched = columns >= 0
+    blocks = Blocks([aligned.source(columns[is_matched])], np.flatnonzero(aligned.rows >= 0))
+    pieces = blocks.total(partial(_row_sums, profile[is_matched], take_logs))
+    observed, expected, n_seen = blocks.per_cell(pieces, len(aligned.rows)).T
+    return _CellTotals(observed, expected, n_seen)
 
 
 def _split_gaps(matrix: matrices.Matrix) -> tuple[np.ndarray, matrices.Matrix]:
+    """Give the stored values with zero for gaps and negative ones, and a matrix with a one at each gap."""
     values = matrices.stored_values(matrix)
-    gaps = ~np.isfinite(values)
-    return np.where(gaps, 0, np.maximum(values, 0)), matrices.with_values(matrix, gaps.astype(values.dtype))
+    is_gap = ~np.isfinite(values)
+    counts = np.where(is_gap, 0, np.maximum(values, 0))
+    return counts, matrices.with_values(matrix, is_gap.astype(values.dtype))
 
 
-def _column_sums(block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+def _column_sums(block: Block) -> _FeatureTotals:
     matrix = block[0].matrix
-    (values, gaps), ones = _split_gaps(matrix), np.ones((matrix.shape[0], 1))
-    terms = matrices.with_values(matrix, values), matrices.with_values(matrix, np.log1p(values)), gaps
-    sums, logs, n_gaps = (matrices.transposed_times(term, ones)[:, 0] for term in terms)
-    return sums, logs, len(ones) - n_gaps, int(np.count_nonzero(values))
+    n_cells = matrix.shape[0]
+    counts, gaps = _split_gaps(matrix)
+
+    def by_column(terms: matrices.Matrix) -> np.ndarray:
+        return matrices.transposed_times(terms, np.ones((n_cells, 1)))[:, 0]
+
+    return _FeatureTotals(
+        counts=by_column(matrices.with_values(matrix, counts)),
+        log_counts=by_column(matrices.with_values(matrix, np.log1p(counts))),
+        n_seen=n_cells - by_column(gaps),
+        n_positive=int(np.count_nonzero(counts)),
+    )
 
 
 def _row_sums(profile: np.ndarray, take_logs: bool, block: Block) -> list[np.ndarray]:
+    """Give a block's `_CellTotals` as the columns of one array."""
     matrix = block[0].matrix
-    values, gaps = _split_gaps(matrix)
-    complete = np.column_stack([profile, np.ones_like(profile)])
-    observed = matrices.times(matrices.with_values(matrix, np.log1p(values) if take_logs else values), complete[:, 1:])
-    return [np.hstack([observed, complete.sum(axis=0) - matrices.times(gaps, complete)])]
+    counts, gaps = _split_gaps(matrix)
+    terms = matrices.with_values(matrix, np.log1p(counts) if take_logs else counts)
+    ones = np.ones((len(profile), 1))
+    observed = matrices.times(terms, ones)
+    # The other two are sums over all features, less those over a cell's gaps.
+    of_features = np.column_stack([profile, ones])
+    expected_and_seen = of_features.sum(axis=0) - matrices.times(gaps, of_features)
+    return [np.hstack([observed, expected_and_seen])]
