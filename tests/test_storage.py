@@ -5,8 +5,14 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from stored_tables import leaves, rich_fit
 
 import mufactor as mf
+from mufactor._data.source import Source
+from mufactor._store.fingerprint import hash_numbers, hash_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr")
 
@@ -52,38 +58,6 @@ def test_promax_describes_the_same_model():
     assert np.abs(models[0].factor_covariance_ - np.eye(3)).max() > 0.01 and "shared" in models[0].variance_explained_
 
 
-def rich_fit():
-    """A small fit that uses every part of the format."""
-    families = {"rna": "negative_binomial", "peaks": "bernoulli", "protein": "student_t"}
-    sizes = {"rna": 12, "peaks": 8, "protein": 5, "plasma": 4, "adt": 4}
-    mdata = mf.datasets.simulate(
-        240,
-        sizes,
-        n_factors=2,
-        n_donors=6,
-        samples_per_donor=2,
-        likelihood=families,
-        mean_count=1,
-        missing=0.1,
-        loading_sd=1,
-    )
-    mdata["plasma"].X = np.maximum(mdata["plasma"].X, -1)
-    mdata.obs["age"] = np.repeat([30.0, 41, 52, 35, 66, 58], 40)
-    mf.tl.factor(
-        mdata,
-        1,
-        donor_key="donor",
-        sample_key="sample",
-        likelihood={"protein": "student_t", "plasma": mf.Censored(lower=-1)},
-        covariates={"rna": "~ scale(age)"},
-        latent_covariates="~ condition",
-        n_donor_factors=1,
-        programs={"a/b": ["rna1", "rna3", "rna5", "adt1", "adt3"]},
-        residual_links=[("adt2", "adt4")],
-    )
-    return mdata
-
-
 def assert_same_fit(data, expected):
     pd.testing.assert_frame_equal(mf.get.variance_explained(data), mf.get.variance_explained(expected))
     pd.testing.assert_frame_equal(mf.get.donor_scores(data), mf.get.donor_scores(expected))
@@ -106,23 +80,6 @@ def test_anndata_round_trip(tmp_path, suffix):
     assert_same_fit(getattr(anndata, f"read_{suffix}")(tmp_path / f"fit.{suffix}"), adata)
 
 
-def test_a_file_of_format_1_opens_whole():
-    """The file is `rich_fit()` with derived results. It must never be rewritten."""
-    mdata = mudata.read_h5mu(Path(__file__).parent / "data/format_1/every_family.h5mu")
-    assert mdata.uns["factor"]["format_version"] == 1
-    model = mf.get.model(mdata)
-    np.testing.assert_allclose(model.components_[:, model.modalities_["rna"]].T, mdata["rna"].varm["factor_loadings"])
-    again = mdata.copy()
-    mf.tl.project(again, mdata, same_donors=True)
-    np.testing.assert_allclose(again.obsm["X_factor"], mdata.obsm["X_factor"], atol=0.02)
-    assert np.nanstd(mf.get.residuals(mdata)) == pytest.approx(1, abs=0.1)
-    np.testing.assert_allclose(again.obsm["factor_class_probs"], mdata.obsm["factor_class_probs"], atol=0.05)
-    stored = mdata.uns["factor"]["associations"]["table"]
-    np.testing.assert_allclose(mf.tl.associate(mdata.copy(), "~ group")["estimate"], stored["estimate"], rtol=1e-5)
-    for name in ("associations", "invariance", "stability", "residual_correlation", "predictive_check", "composition"):
-        assert getattr(mf.pl, name)(mdata, return_fig=True).axes
-
-
 def test_a_later_format_and_a_missing_fit_are_refused():
     mdata = mf.datasets.simulate(100, {"rna": 20}, n_factors=1)
     with pytest.raises(KeyError, match=r"Run `mf\.tl\.factor`"):
@@ -131,3 +88,51 @@ def test_a_later_format_and_a_missing_fit_are_refused():
     mdata.uns["factor"]["format_version"] += 1
     with pytest.raises(ValueError, match="Upgrade mufactor"):
         mf.get.model(mdata)
+
+
+def test_each_array_is_stored_once():
+    mdata = mf.datasets.simulate(400, {"rna": 37}, n_factors=2, n_donors=11)
+    mf.tl.factor(mdata, 2, donor_key="donor")
+    arrays = {path: value for path, value in leaves(mdata.uns["factor"]) if np.size(value) >= 37}
+    # The donors' offsets, and the variance that their uncertainty adds.
+    assert sorted(path[-1] for path, value in arrays.items() if value.shape == (11, 37)) == ["eta_variance", "offsets"]
+    floats = [value for value in arrays.values() if value.dtype.kind == "f" and value.std() > 0]
+    assert len({value.tobytes() for value in floats}) == len(floats)
+
+
+def test_the_manual_lists_every_field():
+    mdata = rich_fit()
+    manual = (Path(__file__).parents[1] / "docs/storage.md").read_text(encoding="utf-8")
+    record = mdata.uns["factor"]
+    names = {name for path, _ in leaves({"model": record["model"], "source": record["source"]}) for name in path}
+    assert not {name for name in {*names, *record} if not name.isdigit() and f"`{name}`" not in manual}
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_a_fingerprint_depends_on_the_values_alone(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(20, 7)) * 10.0 ** rng.integers(-20, 20) * (rng.random((20, 7)) < 0.6)
+    values[0, 0] = np.nan
+    hashes = hash_numbers(values)
+    for same in (values.astype(np.float32), sparse.csr_array(values), np.where(values == 0, -0.0, values)):
+        np.testing.assert_array_equal(hash_source(Source(same, np.arange(20))), hashes)
+    row, column = rng.integers(1, 20), rng.integers(7)
+    for change in (lambda value: value * 1.000001 or 1.0, lambda value: -value or 1.0, lambda _: np.nan):
+        changed = values.copy()
+        changed[row, column] = change(values[row, column])
+        assert np.flatnonzero(hash_numbers(changed) != hashes).tolist() == [row]
+
+
+def test_the_hashes_are_those_of_the_format():
+    """The same sum in Python's integers, from the bits of single precision. Stored files depend on it."""
+
+    def scrambled(number):
+        number = (number + 1) * 0x9E3779B97F4A7C15 % 2**64
+        number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        number = (number ^ number >> 27) * 0x94D049BB133111EB % 2**64
+        return number ^ number >> 31
+
+    row = [0.1, 0.0, -3.0, 12345.678]
+    bits = [int(np.float64(np.float32(value)).view(np.uint64)) >> 29 for value in row]
+    total = sum((scrambled(column) | 1) * value for column, value in enumerate(bits)) % 2**64
+    assert hash_numbers(np.array([row])).item() == total >> 32

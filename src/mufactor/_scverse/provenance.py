@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from .._data.inputs import Aligned
-from .._store.fingerprint import hash_column, hash_labels, hash_numbers
+from .._store.fingerprint import from_slot, hash_column, hash_labels, hash_numbers
 from .._store.keys import Keys
 from .._store.record import Record
 from .._util.grouping import mean_by
@@ -50,7 +50,7 @@ class Fingerprinted:
         self.keys = keys
         self.record = record
         self._has_checked_labels = False
-        self._hashes = np.zeros((len(container.cells), len(record.fingerprint_columns)))
+        self._hashes = np.zeros((len(container.cells), len(record.fingerprint_columns)), dtype=np.uint32)
         if keys.fingerprint in container.data.obsm:
             self._read_fingerprint()
         self._is_ours = self._stored("fit") == record.id
@@ -87,9 +87,9 @@ class Fingerprinted:
     def _read_fingerprint(self) -> None:
         stored = np.asarray(self.container.data.obsm[self.keys.fingerprint])
         # Concatenation pads or cuts it where the fits differ, and those cells are then no fit's.
-        if stored.shape[1:] == self._hashes.shape[1:]:
+        if stored.shape[1:] == (2 * self._hashes.shape[1],):
             rows = self.container.table_rows
-            self._hashes = stored[rows]
+            self._hashes = from_slot(stored)[rows]
             self._hashes[rows < 0] = 0
 
     def _stored(self, column: str) -> np.ndarray:
@@ -138,6 +138,8 @@ class Unfingerprinted:
             raise ValueError(self._fault_of_cells)
 
     def check_labels(self) -> None:
+        if self.keys.scores in self.container.data.obsm:
+            self.check_cells()
         if not self._has_fitted_labels:
             raise ValueError(stale(self.keys, "the donor or sample of some cells has changed"))
 

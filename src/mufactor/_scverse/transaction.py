@@ -145,7 +145,7 @@ def _taken(values: Any, rows: np.ndarray, blank: float) -> Any:
     if isinstance(values, pd.Categorical):
         return values.take(rows, allow_fill=True)
     taken = values[rows]
-    taken[rows < 0] = {"f": blank, "b": False, "i": -1, "u": 0}[values.dtype.kind]
+    taken[rows < 0] = {"f": blank, "b": False, "i": -1}[values.dtype.kind]
     return taken
 
 

@@ -11,7 +11,7 @@ from .._data.inputs import Observations
 from .._fit.result import FitResult
 from .._posterior.cells import Posterior
 from .._posterior.unshrunk import unshrunk_projections
-from .._store.fingerprint import hash_column, hash_labels, hash_numbers
+from .._store.fingerprint import hash_column, hash_labels, hash_numbers, to_slot
 from .._store.keys import Keys
 from .._store.record import Record, write_record
 from .._util import parallel
@@ -65,7 +65,7 @@ def stage_fit(
         obsm[keys.size_factors] = np.exp(posterior.problem.log_size)
     fit_id = zlib.crc32(cells.scores.data)
     fingerprint = _fingerprint(fit_id, fit, observations, obsm)
-    obsm[keys.fingerprint] = np.column_stack(list(fingerprint.values()))
+    obsm[keys.fingerprint] = to_slot(fingerprint.values())
     of_features = feature_slots(keys, fit)
     places = {
         origin.modalities[name]: places_of(fit, name, aligned) for name, aligned in observations.modalities.items()

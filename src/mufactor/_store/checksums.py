@@ -34,7 +34,9 @@ def _checksums(group: Mapping[str, Any]) -> dict[str, Any]:
 def _verify(fields: Fields, checksums: Mapping[str, Any]) -> None:
     for name, expected in checksums.items():
         if isinstance(expected, Mapping):
-            _verify(fields.group(name), expected)
+            _verify(fields.optional_group(name), expected)
+        elif name not in fields and expected == _checksum(np.nan):
+            continue  # `anndata.concat` drops a NaN, as it differs from itself.
         elif _checksum(fields.get(name)) != expected:
             raise fields.error(name, "has been edited or damaged since it was written")
 

@@ -48,6 +48,10 @@ class Fields:
         self.require(isinstance(self.get(name), Mapping), name, "a group of fields")
         return Fields(self.values[name], self.place(name), self._sizes)
 
+    def optional_group(self, name: str) -> Fields:
+        """Read a group that may be empty. `anndata.concat` drops those that are."""
+        return self.group(name) if name in self else Fields({}, self.place(name), self._sizes)
+
     def groups(self, name: str, size: str | None = None) -> list[Fields]:
         """Read a list of groups, which files hold as a group of `"0"`, `"1"` and so on."""
         numbered = self._numbered(name, size)
@@ -122,7 +126,7 @@ class Fields:
                 raise self.error(name, f"has size {length} where {witness} has {expected}, so one is damaged")
 
     def _numbered(self, name: str, size: str | None) -> Fields:
-        numbered = self.group(name)
+        numbered = self.optional_group(name)
         for index in range(len(numbered.values)):
             numbered.get(str(index))
         self.fix_size(size or "*", len(numbered.values), name)

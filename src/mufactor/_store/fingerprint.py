@@ -7,6 +7,7 @@ A cell's hash depends on nothing but that cell, so it survives subsetting and re
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,20 @@ def digest(cell_hashes: np.ndarray, value_hashes: np.ndarray | None = None) -> i
     if value_hashes is not None:
         pairs |= value_hashes
     return int(_scrambled(pairs).sum() >> np.uint64(32))
+
+
+def to_slot(hashes: Iterable[np.ndarray]) -> np.ndarray:
+    """Put columns of hashes side by side, each as two halves in single precision.
+
+    mudata can't update an `obsm` entry of integers, and a cast to single precision would round a whole hash.
+    """
+    return np.column_stack(list(hashes)).astype("<u4").view("<u2").astype(np.float32)
+
+
+def from_slot(slot: np.ndarray) -> np.ndarray:
+    """Invert `to_slot`. Rows that were filled in for cells without a fingerprint read as zeros."""
+    halves = np.nan_to_num(np.ma.filled(slot, 0))
+    return np.ascontiguousarray(halves, dtype="<u2").view("<u4")
 
 
 def _scrambled(numbers: np.ndarray) -> np.ndarray:

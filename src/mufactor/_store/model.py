@@ -131,7 +131,7 @@ def _write_modality(modality: ModalitySchema) -> dict[str, Any]:
 
 def _read_modality(modality: Fields) -> ModalitySchema:
     sizes = modality.group("size_factors")
-    settings = modality.group("settings")
+    settings = modality.optional_group("settings")
     profile = sizes.array("profile", "*") if "profile" in sizes else None
     return ModalitySchema(
         name=modality.text("name"),
@@ -246,7 +246,7 @@ def _write_levels(fit: FitResult) -> dict[str, Any]:
 
 
 def _read_level(model: Fields, name: str, n_units: str) -> _StoredLevel:
-    if name in model.group("levels"):
+    if name in model.optional_group("levels"):
         level = model.group("levels").group(name)
         return _StoredLevel(
             labels=level.array("labels", n_units, "text"),

@@ -1,6 +1,6 @@
 """How these files were written, by mufactor 0.1.0. They stand for users' files, and are never rewritten.
 
-`every_family.h5mu` is `rich_fit()` of `test_storage.py`, with the tools' results.
+`every_family.h5mu` is `rich_fit()` of `stored_tables.py`, with the tools' results.
 """
 
 import shutil

@@ -63,13 +63,11 @@ def _summary(record: Fields, model: dict[str, Any]) -> dict[str, Any]:
     for name, expected in copies.items():
         if np.asarray(record.get(name)).tolist() != np.asarray(expected).tolist():
             raise record.error(name, "disagrees with the model, so one has been edited or damaged")
-    return copies | {
-        "format_version": 2,
-        "params": record.group("params").values,
-        "aic": float(record.array("aic", "", finite=False)),
-        "bic": float(record.array("bic", "", finite=False)),
-        "projected": record.flag("projected"),
-    }
+    # Only a maximum of the likelihood has criteria. `anndata.concat` drops the NaN that other fits have.
+    is_maximum = solver["is_exact"] and not json.loads(model["options"])["moderate"]
+    criteria = {name: record.number(name) if is_maximum else np.nan for name in ("aic", "bic")}
+    others = {"format_version": 2, "params": record.group("params").values, "projected": record.flag("projected")}
+    return copies | criteria | others
 
 
 def _slots(model: dict[str, Any], key: str) -> dict[str, list[str]]:
