@@ -27,6 +27,19 @@ def recovery(scores, truth):
     return (fitted**2).sum() / (centred(truth) ** 2).sum()
 
 
+def record_instances(monkeypatch, kind):
+    """A list that gets each new instance of a class, so that a test can check which path a fit took."""
+    instances = []
+    initialise = kind.__init__
+
+    def recording(instance, *arguments, **options):
+        initialise(instance, *arguments, **options)
+        instances.append(instance)
+
+    monkeypatch.setattr(kind, "__init__", recording)
+    return instances
+
+
 def log_normalise(adata):
     adata.layers["counts"] = adata.X.copy()
     adata.X = adata.X.astype(np.float32)
