@@ -1,12 +1,14 @@
+import copy
 import pickle
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn
 from sklearn.base import clone
 from sklearn.decomposition import PCA, FactorAnalysis
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -117,6 +119,155 @@ def test_warnings_and_bad_parameters(cells):
         mf.FactorModel(rotation="varimx").fit(X)
     with pytest.raises(ValueError, match="row counts"):
         mf.FactorModel().fit({"a": X, "b": X[1:]})
+
+
+def fitted_attributes(model):
+    """A copy of every public attribute that a fit gives."""
+    names = [name for name in dir(model) if name.endswith("_") and not name.startswith("_") and name != "fit_"]
+    attributes = {}
+    for name in names:
+        value = getattr(model, name)
+        attributes[name] = value.to_dict("split") if isinstance(value, pd.DataFrame) else copy.deepcopy(value)
+    assert {"aic_", "components_", "likelihoods_", "n_features_in_"} <= set(attributes)
+    return attributes
+
+
+class TestNothingIsStale:
+    @pytest.fixture
+    def table(self, cells):
+        return pd.DataFrame(cells[0]).add_prefix("gene")
+
+    @pytest.mark.parametrize("moderate", [False, True])
+    def test_new_parameters_wait_for_the_next_fit(self, cells, moderate):
+        X, donors = cells
+        model = mf.FactorModel(3, moderate=moderate)
+        scores = model.fit_transform(X, groups=donors)
+        before = fitted_attributes(model)
+        assert np.isnan(model.aic_) == moderate
+
+        model.set_params(moderate=not moderate, noise="shared", rotation="promax")
+        np.testing.assert_equal(fitted_attributes(model), before)
+        np.testing.assert_allclose(model.transform(X, groups=donors), scores, atol=1e-9)
+
+        model.set_params(n_components=2)
+        assert model.n_components_ == 3
+        model.fit(X)
+        assert np.isnan(model.aic_) != moderate
+        np.testing.assert_equal(fitted_attributes(model), fitted_attributes(clone(model).fit(X)))
+
+    def test_a_fit_keeps_its_own_copy_of_mutable_parameters(self, cells):
+        X = {"rna": cells[0]}
+        obs = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 2)), columns=["depth", "age"])
+        likelihood = {"rna": "gaussian"}
+        covariates = {"rna": "~ depth"}
+        programs = {"first": list(range(0, 30, 3))}
+        model = mf.FactorModel(2, likelihood=likelihood, covariates=covariates, programs=programs, moderate=False)
+        scores = model.fit_transform(X, obs=obs)
+        before = fitted_attributes(model)
+
+        likelihood["rna"] = "student_t"
+        covariates["rna"] = "~ age"
+        programs["second"] = programs.pop("first")
+        np.testing.assert_equal(fitted_attributes(model), before)
+        np.testing.assert_allclose(model.transform(X, obs=obs), scores, atol=1e-9)
+        assert model.get_feature_names_out()[0] == "first"
+        assert model.fit(X, obs=obs).likelihoods_ == {"rna": "student_t"}
+
+    @pytest.mark.parametrize("as_mapping", [False, True])
+    def test_a_refit_leaves_nothing_of_the_first_fit(self, cells, table, as_mapping):
+        X, donors = cells
+        model = mf.FactorModel(3).fit(table, groups=donors)
+        assert list(model.feature_names_in_) == list(table)
+
+        fewer = {"a": X[:, :12], "b": X[:, 12:20]} if as_mapping else X[:, :20]
+        scores = model.fit_transform(fewer)
+        assert not hasattr(model, "feature_names_in_")
+        np.testing.assert_equal(fitted_attributes(model), fitted_attributes(clone(model).fit(fewer)))
+        np.testing.assert_allclose(model.transform(fewer), scores, atol=1e-9)
+
+    # These fail before the data are read, once they have been read, and after the last step.
+    @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+    @pytest.mark.parametrize(
+        ("parameters", "error", "message"),
+        [
+            ({"rotation": "varimx"}, ValueError, "Nearest"),
+            ({"likelihood": "poisson"}, ValueError, "Negative values"),
+            ({"max_iter": 1}, ConvergenceWarning, "max_iter"),
+        ],
+    )
+    def test_a_refit_that_fails_keeps_the_earlier_fit(self, cells, table, parameters, error, message):
+        _, donors = cells
+        model = mf.FactorModel(3)
+        scores = model.fit_transform(table, groups=donors)
+        before = fitted_attributes(model)
+
+        other = table.iloc[:, :20].add_prefix("other_")
+        with pytest.raises(error, match=message):
+            model.set_params(**parameters).fit(other)
+        np.testing.assert_equal(fitted_attributes(model), before)
+        np.testing.assert_allclose(model.transform(table, groups=donors), scores, atol=1e-9)
+
+        unfitted = clone(model)
+        with pytest.raises(error, match=message):
+            unfitted.fit(other)
+        with pytest.raises(NotFittedError):
+            unfitted.transform(other)
+
+
+def by_fit(X, donors, options):
+    mf.FactorModel(2, **options).fit(X, groups=donors)
+
+
+def by_fit_transform(X, donors, options):
+    mf.FactorModel(2, **options).fit_transform(X, groups=donors)
+
+
+def by_last_step(X, donors, options):
+    make_pipeline("passthrough", mf.FactorModel(2, **options)).fit(X, factormodel__groups=donors)
+
+
+def by_first_step(X, donors, options):
+    make_pipeline(mf.FactorModel(2, **options), StandardScaler()).fit(X, factormodel__groups=donors)
+
+
+def by_tool(X, donors, options):
+    mf.tl.factor(anndata.AnnData(X, obs={"donor": donors}), 2, donor_key="donor", **options)
+
+
+@pytest.mark.parametrize("call", [by_fit, by_fit_transform, by_last_step, by_first_step, by_tool])
+class TestWarningsPointAtTheCaller:
+    def assert_points_at(self, call, caught):
+        (warning,) = caught
+        assert warning.filename == __file__
+        assert warning.lineno == call.__code__.co_firstlineno + 1
+
+    def test_too_many_factors(self, cells, call):
+        X, donors = cells
+        if call is by_tool:
+            with pytest.raises(ValueError, match="at most 1 free factors"):
+                call(X[:, :4], donors, {})
+            return
+        with pytest.warns(mf.IdentificationWarning) as caught:
+            call(X[:, :4], donors, {"tol": 1e-4})
+        self.assert_points_at(call, caught)
+
+    def test_no_convergence(self, cells, call):
+        with pytest.warns(ConvergenceWarning) as caught:
+            call(*cells, {"max_iter": 1})
+        self.assert_points_at(call, caught)
+
+    def test_missing_program_features(self, cells, call):
+        with pytest.warns(UserWarning, match="first: 'absent'") as caught:
+            call(*cells, {"programs": {"first": [*range(0, 30, 3), "absent"]}})
+        self.assert_points_at(call, caught)
+
+    def test_an_outer_join(self, cells, call):
+        X, donors = cells
+        joined = X - X.min()
+        joined[donors == "donor1", :5] = 0
+        with pytest.warns(UserWarning, match="join='outer'") as caught:
+            call(joined, donors, {})
+        self.assert_points_at(call, caught)
 
 
 def test_progress_bar_appears_on_long_fits(cells, capsys, monkeypatch):
