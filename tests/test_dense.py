@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import record_instances
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -118,7 +119,9 @@ def test_the_fit_is_a_maximum_of_the_dense_likelihood(options):
         original, direction = values.copy(), 1e-3 * rng.normal(size=values.shape)
         for sign in (-1, 1):
             values[...] = original * (1 + sign * direction)
-            assert Dense(model, X, obs, True).log_likelihood() < best + 1e-6, name
+            moved = Dense(model, X, obs, True).log_likelihood()
+            assert moved < best + 1e-6, name
+            assert moved != best or not original.any(), f"The change of {name} didn't reach the likelihood."
         values[...] = original
 
 
@@ -143,9 +146,11 @@ def test_joint_draws_keep_the_shared_error():
 def test_tall_and_wide_agree(monkeypatch):
     X, obs = random_design(4, n_modalities=3, n_cells=300)
     labels = {"groups": obs["donor"], "obs": obs}
+    scatters = record_instances(monkeypatch, scatter.Scatter)
     tall = mf.FactorModel(2, covariates="~ depth").fit_transform(X, **labels)
     monkeypatch.setattr(scatter, "SCATTER_ENTRIES", 0)
     np.testing.assert_allclose(mf.FactorModel(2, covariates="~ depth").fit_transform(X, **labels), tall, atol=1e-6)
+    assert scatters[0].tall and not scatters[-1].tall
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import centred, imputed_coverage, new_donor_coverage, recovery, rotated_truth
+from scipy import sparse
 
 import mufactor as mf
 from mufactor._store.checksums import sealed
@@ -50,12 +51,14 @@ def test_nested_variances_are_recovered():
 @pytest.mark.parametrize("likelihood", ["gaussian", "negative_binomial"])
 def test_donor_factors_are_recovered(likelihood):
     rng = np.random.default_rng(0)
-    donors, own, gamma = np.repeat(np.arange(40), 30), rng.normal(size=40), rng.normal(0, 0.4, 50)
-    eta = rng.normal(size=(1200, 2)) @ rng.normal(0, 0.4, (2, 50)) + np.outer(own, gamma)[donors]
+    donors = np.repeat(np.arange(40), 30)
+    donor_scores = rng.normal(size=40)
+    gamma = rng.normal(0, 0.4, 50)
+    eta = rng.normal(size=(1200, 2)) @ rng.normal(0, 0.4, (2, 50)) + np.outer(donor_scores, gamma)[donors]
     values = rng.normal(eta) if likelihood == "gaussian" else rng.poisson(np.exp(eta + 0.5))
     adata = anndata.AnnData(values, obs=pd.DataFrame({"donor": donors}).rename(index=str))
     mf.tl.factor(adata, 2, donor_key="donor", n_donor_factors=1, size_factor_key=False)
-    assert abs(np.corrcoef(mf.get.donor_scores(adata)["DonorFactor1"], own)[0, 1]) > 0.97
+    assert abs(np.corrcoef(mf.get.donor_scores(adata)["DonorFactor1"], donor_scores)[0, 1]) > 0.97
     assert abs(np.corrcoef(adata.varm["factor_donor_loadings"][:, 0], gamma)[0, 1]) > 0.97
     assert mf.get.variance_explained(adata)["DonorFactor1"].item() > 0.05
 
@@ -73,7 +76,7 @@ def programs_of(mdata, n_programs, n_factors):
             pd.DataFrame(mdata.obsm["true_scores"], mdata.obs_names).loc[modality.obs_names] @ stray.T
         ).to_numpy()
     names = [modality.var_names for modality in mdata.mod.values()]
-    return {f"set/{k}": [name for own in names for name in own[k::n_factors]] for k in range(n_programs)}
+    return {f"set/{k}": [name for index in names for name in index[k::n_factors]] for k in range(n_programs)}
 
 
 def test_everything_together_is_saved_reloaded_and_projected(tmp_path):
@@ -101,7 +104,11 @@ def test_everything_together_is_saved_reloaded_and_projected(tmp_path):
     assert mf.get.coefficients(reference, latent=True).loc["set/0"].item() == pytest.approx(1, abs=0.3)
     shares = mf.get.variance_explained(reference)
     assert list(shares)[4:] == ["shared", "covariates", "latent_covariates", "samples", "donors", "residual"]
-    np.testing.assert_allclose(shares.sum(axis=1), 1)
+    rna = reference["rna"]
+    variance = rna.X.var(axis=0)
+    of_batch = slopes**2 * np.var(reference.obs["batch"].to_numpy() == "b")
+    assert shares.loc["rna", "covariates"] == pytest.approx(np.mean(of_batch / variance), rel=0.1)
+    assert shares.loc["rna", "residual"] == pytest.approx(np.mean(rna.var["true_psi"] / variance), rel=0.03)
     model = mf.get.model(reference)
     assert np.median(model.feature_variance_[20:] / reference["rna"].X.var(axis=0)) == pytest.approx(1, abs=0.05)
 
@@ -123,15 +130,19 @@ def test_counts_work_with_every_term():
     mdata.obs["noise"] = np.random.default_rng(0).normal(size=900)
     options = {"covariates": "~ noise", "latent_covariates": "~ condition", "residual_links": [("adt1", "adt2")]}
     programs = {"first": [*mdata["rna"].var_names[::3], *mdata["adt"].var_names[::3]]}
+    again = mdata.copy()
     mf.tl.factor(mdata, 2, donor_key="donor", sample_key="sample", programs=programs, **options)
     assert np.corrcoef(mdata.obsm["X_factor"][:, 0], mdata.obsm["true_scores"][:, 0])[0, 1] > 0.85
     assert mf.get.coefficients(mdata).abs().mean().item() < 0.05
-    again = mdata.copy()
     mf.tl.project(again, mdata)
     np.testing.assert_allclose(again.obsm["X_factor"], mdata.obsm["X_factor"], atol=0.02)
     np.testing.assert_allclose(again.obsm["factor_variance"], mdata.obsm["factor_variance"], rtol=0.01)
     imputed = mf.tl.impute(mdata, "rna", keep_observed=False)
     assert imputed.X.mean() == pytest.approx(mdata["rna"].X.mean(), rel=0.05)
+    # The features' means alone would give that, so compare how each feature varies.
+    truth = mdata.obsm["true_scores"] @ mdata["rna"].varm["true_loadings"].T
+    truth += np.log(mdata["rna"].obs[["true_size_factor"]].to_numpy())
+    assert np.corrcoef(centred(np.log(imputed.X)).ravel(), centred(truth).ravel())[0, 1] > 0.85
 
 
 class TestPrograms:
@@ -208,14 +219,11 @@ class TestCovariates:
             )
 
     def test_new_cells_are_encoded_as_the_fitted_ones(self, mdata):
+        chosen = ((mdata.obs["lane"] == 2) & (mdata.obs["batch"] == "b")).to_numpy()
+        few = mdata[chosen].copy()
         mf.tl.factor(mdata, 2, covariates="~ C(lane) + scale(depth):batch + poly(np.log(depth), 2)")
-        few = mdata[(mdata.obs["lane"] == 2) & (mdata.obs["batch"] == "b")].copy()
-        expected = few.obsm["X_factor"].copy()
         mf.tl.project(few, mdata)
-        np.testing.assert_allclose(few.obsm["X_factor"], expected, atol=1e-8)
-        few.obs["batch"] = "new"
-        with pytest.raises(ValueError, match=r"never saw.*new"):
-            mf.tl.project(few, mdata)
+        np.testing.assert_allclose(few.obsm["X_factor"], mdata.obsm["X_factor"][chosen], atol=1e-8)
 
     @pytest.mark.parametrize(
         ("options", "message"),
@@ -285,6 +293,121 @@ class TestCovariates:
         with pytest.raises(ValueError, match="isn't allowed"):
             mf.tl.project(mdata.copy(), mdata)
         assert not list(tmp_path.iterdir())
+
+
+class TestLevelsOfAQuery:
+    @pytest.fixture
+    def adata(self):
+        adata = mf.datasets.simulate(300, {"rna": 20}, n_factors=2)["rna"].copy()
+        rng = np.random.default_rng(0)
+        adata.obs["batch"] = rng.choice(["a", "b", "c"], 300)
+        adata.obs["run id"] = adata.obs["batch"]
+        adata.obs["lane"] = rng.integers(3, size=300)
+        adata.obs["lane no."] = adata.obs["lane"]
+        adata.obs["age"] = rng.uniform(20, 60, 300)
+        return adata
+
+    @pytest.mark.parametrize("argument", ["covariates", "latent_covariates"])
+    @pytest.mark.parametrize(
+        ("formula", "column", "unseen"),
+        [
+            ("~ batch", "batch", "new"),
+            ("~ age:batch", "batch", "new"),
+            ("~ C(batch, Treatment('b'))", "batch", "new"),
+            ("~ C(lane)", "lane", 7),
+            ("~ `run id`", "run id", "new"),
+            ("~ C(`run id`)", "run id", "new"),
+            ("~ C(`lane no.`)", "lane no.", 7),
+        ],
+    )
+    def test_an_unseen_level_is_refused(self, adata, argument, formula, column, unseen):
+        query = adata[:50].copy()
+        query.obs[column] = [unseen, *query.obs[column].iloc[1:]]
+        mf.tl.factor(adata, 2, **{argument: formula})
+        with pytest.raises(ValueError, match=f"never saw: '{unseen}"):
+            mf.tl.project(query, adata)
+        assert "X_factor" not in query.obsm
+
+    def test_an_unseen_outcome_of_a_comparison_is_refused(self, adata):
+        reference = adata[adata.obs["age"] <= 40].copy()
+        mf.tl.factor(reference, 2, covariates="~ batch + C(age > 40)")
+        mf.tl.project(adata[adata.obs["age"] <= 30].copy(), reference)
+        with pytest.raises(ValueError, match="never saw: 'True'"):
+            mf.tl.project(adata, reference)
+
+    @pytest.mark.parametrize(
+        ("formula", "selection"),
+        [
+            ("~ C(batch, Treatment('b'))", "batch == 'b'"),
+            ("~ C(batch, Treatment('b'))", "batch == 'c'"),
+            ("~ C(batch, Treatment('b'))", "batch != 'b'"),
+            ("~ C(`run id`, Treatment('b'))", "batch != 'a'"),
+            ("~ C(`lane no.`)", "lane == 2"),
+            ("~ C(age > 40)", "age > 40"),
+        ],
+    )
+    def test_some_of_the_levels_are_enough(self, adata, formula, selection):
+        chosen = adata.obs.eval(selection).to_numpy()
+        query = adata[chosen].copy()
+        mf.tl.factor(adata, 2, covariates=formula)
+        mf.tl.project(query, adata)
+        np.testing.assert_allclose(query.obsm["X_factor"], adata.obsm["X_factor"][chosen], atol=1e-8)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix], ids=["dense", "sparse"])
+class TestAQueryThatLacksFeatures:
+    KEPT = np.random.default_rng(0).permutation(30)[:18]
+
+    def split(self, likelihood):
+        """A fitted reference of six donors, and the cells of two others."""
+        mdata = mf.datasets.simulate(320, {"rna": 30}, n_factors=2, likelihood=likelihood, mean_count=2)
+        adata = anndata.AnnData(
+            mdata["rna"].to_df().astype(float), obs=mdata["rna"].obs.assign(donor=mdata.obs["donor"])
+        )
+        is_new = adata.obs["donor"].isin(["donor1", "donor2"])
+        reference = adata[~is_new].copy()
+        mf.tl.factor(reference, 2, donor_key="donor")
+        return reference, adata[is_new].copy()
+
+    def project_kept(self, query, reference, form):
+        kept = anndata.AnnData(form(query.X[:, self.KEPT]), obs=query.obs, var=query.var.iloc[self.KEPT])
+        mf.tl.project(kept, reference)
+        return kept
+
+    def test_gaussian_scores_are_those_of_the_joint_normal(self, form):
+        reference, query = self.split("gaussian")
+        kept = self.project_kept(query, reference, form)
+        model = mf.get.model(reference)
+        loadings = model.components_.T[self.KEPT]
+        for cells in query.obs.groupby("donor", observed=True).indices.values():
+            each_cell = np.eye(len(cells))
+            all_cells = np.ones_like(each_cell)
+            of_scores = np.kron(each_cell, model.factor_covariance_) + np.kron(all_cells, model.donor_covariance_)
+            of_noise = np.kron(each_cell, np.diag(model.noise_variance_[self.KEPT]))
+            of_offsets = np.kron(all_cells, np.diag(model.donor_variance_[self.KEPT]))
+            all_loadings = np.kron(each_cell, loadings)
+            cross = all_loadings @ of_scores
+            gain = np.linalg.solve(cross @ all_loadings.T + of_noise + of_offsets, cross).T
+            deviations = (query.X[cells] - model.mean_)[:, self.KEPT].ravel()
+            variances = np.diag(of_scores - gain @ cross)
+            np.testing.assert_allclose(kept.obsm["X_factor"][cells].ravel(), gain @ deviations, atol=1e-8)
+            np.testing.assert_allclose(kept.obsm["factor_variance"][cells].ravel(), variances, atol=1e-8)
+
+    @pytest.mark.parametrize("likelihood", ["gaussian", "negative_binomial"])
+    def test_absent_columns_are_columns_of_nan(self, form, likelihood):
+        reference, query = self.split(likelihood)
+        kept = self.project_kept(query, reference, form)
+        values = np.full(query.shape, np.nan)
+        values[:, self.KEPT] = query.X[:, self.KEPT]
+        padded = anndata.AnnData(form(values), obs=query.obs, var=query.var)
+        mf.tl.project(padded, reference)
+        for slot in ("X_factor", "factor_variance"):
+            np.testing.assert_allclose(kept.obsm[slot], padded.obsm[slot], atol=1e-8)
+
+        # Both could take the absent values for zeros, or for the mean, and then be as sure as with all features.
+        mf.tl.project(query, reference)
+        assert kept.obsm["factor_variance"].mean() > 1.2 * query.obsm["factor_variance"].mean()
+        assert recovery(kept.obsm["X_factor"], query.obsm["X_factor"]) > 0.8
 
 
 class TestProjection:

@@ -7,7 +7,7 @@ from scipy.linalg import orthogonal_procrustes
 
 import mufactor as mf
 from mufactor._model import families
-from mufactor._model.families import Noise
+from mufactor._model.families import Family, Noise, Sites, Slopes
 
 NOISE = Noise(np.array([0.3, 0.8, 1.5]), np.array([3.0, 5.0, 9.0]))
 FAMILIES = {name: kind() for name, kind in families.FAMILIES.items()}
@@ -102,6 +102,21 @@ def test_one_factor_agrees_with_quadrature(name):
     assert exact - 0.25 * 300 < model.log_likelihood_ < exact + 0.01
 
 
+def true_share_of_factors(name, adata):
+    """Of each feature's variance on the scale of η. Discrete noise is one over the mean Fisher weight."""
+    loadings = adata.varm["true_loadings"]
+    explained = adata.obsm["true_scores"] @ loadings.T
+    eta = adata.var["true_mean"].to_numpy() + explained
+    if "true_size_factor" in adata.obs:
+        eta += np.log(adata.obs[["true_size_factor"]].to_numpy())
+    noise = adata.var["true_psi"].to_numpy()
+    if name == "bernoulli":
+        noise = 1 / np.mean(special.expit(eta) * special.expit(-eta), axis=0)
+    elif name in ("poisson", "negative_binomial"):
+        noise = 1 / np.mean(1 / (np.exp(-eta) + noise), axis=0)
+    return (loadings**2).sum(axis=1) / (explained.var(axis=0) + adata.var["true_donor_var"] + noise)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_truth_is_recovered_with_honest_uncertainty(name):
     adata, likelihood = simulate(name, 1500, 150, n_factors=3, n_donors=15, mean_count=0.4)
@@ -120,7 +135,11 @@ def test_truth_is_recovered_with_honest_uncertainty(name):
         and abs(residuals.std() - 1) < 0.02
         and abs(stats.kurtosis(residuals.ravel())) < 0.1
     )
-    np.testing.assert_allclose(mf.get.variance_explained(adata, by="feature").sum(axis=1), 1)
+    shares = mf.get.variance_explained(adata, by="feature")
+    of_factors = shares[["Factor1", "Factor2", "Factor3"]].sum(axis=1)
+    expected = true_share_of_factors(name, adata)[adata.var["factor_used"]]
+    assert of_factors.mean() == pytest.approx(expected.mean(), rel=0.07)
+    assert np.corrcoef(of_factors, expected)[0, 1] > 0.85
     if name == "student_t":
         assert mf.get.model(adata).degrees_of_freedom_["X"] == pytest.approx(4, rel=0.15)
 
@@ -194,6 +213,74 @@ def test_dispersions_hold_with_few_cells_for_each_factor(name):
     assert np.median(adata.var["factor_psi"] / adata.var["true_psi"]) == pytest.approx(1, abs=0.2)
 
 
+class Logistic(Family):
+    """Logistic noise of variance ψ. The package doesn't have it, and this class is all that it would need."""
+
+    name = "logistic"
+
+    def scale(self, noise):
+        return np.sqrt(3 * noise.dispersion) / np.pi
+
+    def _sites(self, y, mean, variance, noise, total):
+        # With z = (y - η) / scale, the log density is -2 log(2 cosh(z / 2)) - log scale. That is convex in z²,
+        # so putting E z² for z² gives a lower bound, as for Student's t.
+        scale = self.scale(noise)
+        size = np.sqrt((y - mean) ** 2 + variance + 1e-12) / scale
+        pull = np.tanh(size / 2)
+        weight = pull / (size * scale**2)
+        objective = total(-size - 2 * np.log1p(np.exp(-size)) - np.log(scale))
+        slopes = Slopes(total(pull * size - 1) / 2, total.count * (3 + np.pi**2) / 36)
+        return Sites(objective, weight * (y - mean), weight, slopes)
+
+    def information_share(self, noise):
+        # The Fisher information is 1 / (3 scale²), and the bound's weights average 7 ζ(3) / (2 π² scale²).
+        return 2 * np.pi**2 / (21 * special.zeta(3))
+
+    def cdf(self, y, eta, noise):
+        below = special.expit((y - eta) / self.scale(noise))
+        return below, below
+
+    def sample(self, eta, noise, rng):
+        return rng.logistic(eta, self.scale(noise))
+
+
+def test_a_new_family_needs_only_its_class(monkeypatch, tmp_path):
+    monkeypatch.setitem(families.FAMILIES, "logistic", Logistic)
+    adata, _ = simulate("logistic", 800, 50, n_factors=2, n_donors=10)
+    truth = adata.X.copy()
+    gaps = np.random.default_rng(0).random(adata.shape) < 0.1
+    adata.X[gaps] = np.nan
+    as_gaussian = mf.tl.factor(adata, 2, donor_key="donor", copy=True)
+    mf.tl.factor(adata, 2, donor_key="donor", likelihood="logistic")
+    adata.write_h5ad(tmp_path / "fit.h5ad")
+    saved = anndata.read_h5ad(tmp_path / "fit.h5ad")
+
+    model = mf.get.model(saved)
+    assert model.likelihoods_ == {"X": "logistic"}
+    scores = model.transform(saved.X, groups=saved.obs["donor"])
+    np.testing.assert_allclose(scores, adata.obsm["X_factor"], atol=0.01)
+    errors = centred(scores) - rotated_truth(scores, saved.obsm["true_scores"])
+    assert 0.92 < np.mean(np.abs(errors) < 1.96 * np.sqrt(saved.obsm["factor_variance"])) < 0.97
+    assert loading_error(saved) < 0.12
+    assert np.median(saved.var["factor_psi"] / saved.var["true_psi"]) == pytest.approx(1, abs=0.05)
+
+    # The logistic has an excess kurtosis of 1.2, which only its own distribution function takes away.
+    residuals = mf.get.residuals(saved).to_numpy()[~gaps]
+    assert residuals.std() == pytest.approx(1, abs=0.02)
+    assert abs(stats.kurtosis(residuals)) < 0.1
+    assert stats.kurtosis(mf.get.residuals(as_gaussian).to_numpy()[~gaps]) > 0.8
+
+    imputed = mf.tl.impute(saved)
+    errors = (imputed.X - truth)[gaps]
+    assert np.std(errors / np.sqrt(imputed.layers["variance"][gaps])) == pytest.approx(1, abs=0.05)
+    assert errors.var() < 1.15 * saved.var["true_psi"].mean()
+
+    findings = mf.tl.diagnose(saved)
+    assert findings.loc[["dimension", "distribution", "mean_variance"], "value"].notna().all()
+    assert not findings["flagged"].any()
+    assert mf.tl.predictive_check(saved)["outside"].max() < 0.1
+
+
 class TestSizeFactors:
     @pytest.fixture
     def adata(self):
@@ -216,13 +303,14 @@ class TestSizeFactors:
         np.testing.assert_allclose(self.sizes(anndata.AnnData(counts, obs=of_whole_cell)), expected, rtol=1e-6)
 
     def test_projection_keeps_the_reference_scale(self, adata):
-        mf.tl.factor(adata, 2, likelihood="poisson")
         deeper = anndata.AnnData(3 * adata.X[:50], var=adata.var[[]])
-        fewer = adata[:, :45].copy()
+        fewer = adata[:50, :45].copy()
+        mf.tl.factor(adata, 2, likelihood="poisson")
         mf.tl.project(deeper, adata)
         mf.tl.project(fewer, adata)
         np.testing.assert_allclose(deeper.obsm["factor_size_factors"], 3 * adata.obsm["factor_size_factors"][:50])
-        assert fewer.obsm["factor_size_factors"].mean() == pytest.approx(1, abs=0.01)
+        totals = adata[:, :45].to_df().sum(axis=1).to_numpy()
+        np.testing.assert_allclose(fewer.obsm["factor_size_factors"][:, 0], totals[:50] / totals.mean(), rtol=1e-6)
 
     def test_projection_uses_the_fullest_totals_on_either_side(self, adata):
         whole = adata.copy()
@@ -231,7 +319,9 @@ class TestSizeFactors:
         for reference, query in ((adata.copy(), cut.copy()), (cut, whole)):
             mf.tl.factor(reference, 2, likelihood="poisson")
             mf.tl.project(query, reference)
-            np.testing.assert_allclose(*(own.obsm["factor_size_factors"] for own in (query, reference)), rtol=0.05)
+            np.testing.assert_allclose(
+                query.obsm["factor_size_factors"], reference.obsm["factor_size_factors"], rtol=0.05
+            )
 
     def test_logged_size_factors_are_refused(self, adata):
         adata.obs["log_size"] = np.log(adata.obs["true_size_factor"])

@@ -36,7 +36,7 @@ def make(kind):
     rng = np.random.default_rng(0)
     if kind == "gaussian":
         mdata["rna"].X = mdata["rna"].X.log1p()
-    shuffled = mudata.MuData({name: own[rng.permutation(own.n_obs)].copy() for name, own in mdata.mod.items()})
+    shuffled = mudata.MuData({name: adata[rng.permutation(adata.n_obs)].copy() for name, adata in mdata.mod.items()})
     shuffled.obs["donor"], shuffled.obs["depth"] = mdata.obs["donor"], rng.normal(size=900)
     return shuffled
 
@@ -46,11 +46,15 @@ def case(request):
     return make(request.param), mf.tl.factor(make(request.param), **OPTIONS, copy=True)
 
 
-def assert_same(data, expected):
+def assert_same_slots(data, expected):
     for slot in ("X_factor", "factor_variance"):
         np.testing.assert_allclose(data.obsm[slot], expected.obsm[slot], atol=1e-4)
     np.testing.assert_allclose(data.varm["factor_loadings"], expected.varm["factor_loadings"], atol=1e-4)
-    np.testing.assert_allclose(*(mf.get.residuals(own, "adt") for own in (data, expected)), atol=1e-3)
+
+
+def assert_same(data, expected):
+    assert_same_slots(data, expected)
+    np.testing.assert_allclose(mf.get.residuals(data, "adt"), mf.get.residuals(expected, "adt"), atol=1e-3)
 
 
 def in_dask(mdata):
@@ -82,9 +86,11 @@ def test_backed_h5ad_and_zarr(case, tmp_path, form):
     streamed = anndata.AnnData(
         stored if isinstance(stored, zarr.Array) else anndata.io.sparse_dataset(stored), obs=adata.obs, var=adata.var
     )
-    for data in (adata, backed, streamed):
+    expected = mf.tl.factor(adata, **OPTIONS, copy=True)
+    for data in (backed, streamed):
         mf.tl.factor(data, **OPTIONS)
-        np.testing.assert_allclose(data.obsm["X_factor"], adata.obsm["X_factor"], atol=1e-4)
+        assert_same_slots(data, expected)
+    assert backed.isbacked and not isinstance(streamed.X, np.ndarray) and not sparse.issparse(streamed.X)
     with pytest.raises(ValueError, match="to_memory"):
         mf.tl.factor(backed[:500], **OPTIONS)
     backed.file.close()

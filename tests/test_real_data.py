@@ -31,7 +31,10 @@ def test_kang_through_umap_and_back_from_disk(shared, tmp_path):
     mf.tl.factor(adata, 15, donor_key="donor")
     loadings = mf.get.loadings(adata)
     assert {"ISG15", "IFIT3"} <= set(loadings.loc["Factor1"].nlargest(10).index)
-    assert any(set(row.nlargest(3).index) >= {"HBA1", "HBA2"} for _, row in loadings.iterrows())
+    # A few droplets hold red cells. They get one factor, and stay out of the others.
+    red_cell_factor = loadings["HBA1"].idxmax()
+    assert set(loadings.loc[red_cell_factor].nlargest(3).index) == {"HBA1", "HBA2", "HBB"}
+    assert loadings.drop(red_cell_factor)[["HBA1", "HBA2", "HBB"]].abs().max(axis=None) < 0.1
     assert cells_carrying(adata.obsm["X_factor"]).min() >= 5
     assert neighbour_agreement(adata, adata.obs["condition"]) > 0.97
     sc.pp.neighbors(adata, use_rep="X_factor_scaled")
