@@ -23,8 +23,9 @@ def simulate_scores(
     effects = rng.normal(0, effect_sd, (n_donors, n_classes, n_factors))
     effects += rng.normal(0, shift_sd, (n_donors, 1, n_factors))
     scores = means[classes] + effects[donor, classes]
-    for own, root in enumerate(roots):
-        scores[classes == own] += rng.normal(size=((classes == own).sum(), n_factors)) @ root
+    for class_index, root in enumerate(roots):
+        members = classes == class_index
+        scores[members] += rng.normal(size=(members.sum(), n_factors)) @ root
     labels = {"donor": donor, "class": classes, "condition": np.where(donor % 2, "treated", "control")}
     obs = pd.DataFrame(labels, index=[f"cell{i}" for i in range(n_cells)]).astype(str).astype("category")
     return scores, obs
@@ -32,7 +33,8 @@ def simulate_scores(
 
 def measure(rng, scores, obs, missing=0.0, counts=False):
     """Two modalities. Only `"adt"` sees the last two factors, and a share of the cells lack it."""
-    n_factors, modalities = scores.shape[1], {}
+    n_factors = scores.shape[1]
+    modalities = {}
     for name, n_features in (("rna", 10 * n_factors), ("adt", 3 * n_factors)):
         loadings = rng.normal(0, 0.3, (n_features, n_factors))
         if name == "rna":
@@ -62,8 +64,11 @@ def neighbour_shares(embedding, labels, cells=None):
     """For each column, the share of 30 nearest neighbours that have a cell's own label."""
     cells = np.arange(len(embedding)) if cells is None else np.arange(len(embedding))[cells]
     neighbours = NearestNeighbors(n_neighbors=31).fit(embedding).kneighbors(embedding[cells], return_distance=False)
-    codes = {name: pd.factorize(values)[0] for name, values in labels.items()}
-    return {name: float((own[neighbours[:, 1:]] == own[cells, None]).mean()) for name, own in codes.items()}
+    shares = {}
+    for name, values in labels.items():
+        codes, _ = pd.factorize(values)
+        shares[name] = float((codes[neighbours[:, 1:]] == codes[cells, None]).mean())
+    return shares
 
 
 def matched(probabilities, classes):

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,11 +7,12 @@ from mixtures import matched, simulate_scores
 from scipy import stats
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, completeness_score, homogeneity_score
 from sklearn.mixture import GaussianMixture
 from sklearn.utils.estimator_checks import check_estimator
 
-from mufactor._classes.cells import Cells, Densities
+from mufactor._classes.cells import Cells
+from mufactor._classes.densities import Densities
 from mufactor._classes.estimator import LatentClassModel
 from mufactor._classes.search import prune
 
@@ -34,15 +37,16 @@ def test_the_pass_over_cells_matches_dense_formulas():
     summary, probabilities = densities.summarise(), densities.probabilities()
 
     sums, scatter, total = np.zeros(centres.shape), np.zeros(covariances.shape), 0
-    for value, own, error, found in zip(values, unit, excess[kind], probabilities, strict=True):
-        pairs = zip(centres[own], covariances, strict=True)
-        joint = priors[own] * [stats.multivariate_normal(mean, spread + error).pdf(value) for mean, spread in pairs]
+    for value, cell_unit, error, found in zip(values, unit, excess[kind], probabilities, strict=True):
+        pairs = zip(centres[cell_unit], covariances, strict=True)
+        likelihoods = [stats.multivariate_normal(mean, spread + error).pdf(value) for mean, spread in pairs]
+        joint = priors[cell_unit] * likelihoods
         np.testing.assert_allclose(found, joint / joint.sum(), atol=1e-10)
         total += np.log(joint.sum()) + size / 2 * np.log(2 * np.pi)
         for c, spread in enumerate(covariances):
             gain = spread @ np.linalg.inv(spread + error)
-            residual = gain @ (value - centres[own, c])
-            sums[own, c] += found[c] * residual
+            residual = gain @ (value - centres[cell_unit, c])
+            sums[cell_unit, c] += found[c] * residual
             scatter[c] += found[c] * (np.outer(residual, residual) + spread - gain @ spread)
     np.testing.assert_allclose(summary.residuals, sums, atol=1e-8)
     np.testing.assert_allclose(summary.scatter, scatter, atol=1e-8)
@@ -87,7 +91,9 @@ def test_probabilities_are_calibrated():
 
 @pytest.mark.parametrize("share", [0.06, 0.7, 0.95])
 def test_a_class_of_two_donors_stays_its_own(share):
-    X, obs = simulate(shares=[[*[(1 - own) / 3] * 3, own] for own in [share] * 2 + [0] * 6])
+    with_it = [(1 - share) / 3] * 3 + [share]
+    without_it = [1 / 3] * 3 + [0]
+    X, obs = simulate(shares=[with_it] * 2 + [without_it] * 6)
     model = LatentClassModel().fit(X, groups=obs["donor"])
     found, has = model.predict(X, groups=obs["donor"]), (obs["class"] == "3").to_numpy()
     assert model.n_classes_ == 4
@@ -98,22 +104,35 @@ def test_crossed_effects_and_proportions_are_recovered():
     rng = np.random.default_rng(0)
     shares = softmax(rng.normal(size=(8, 3)), axis=1)
     clean, obs = simulate(n_cells=6000, n_classes=3, distance=12, effect_sd=0, shift_sd=0, shares=shares)
-    donor, own, batch = obs["donor"].cat.codes, obs["class"].cat.codes, rng.integers(3, size=6000)
-    X = clean + rng.normal(0, 0.7, (8, 3, 6))[donor, own] + rng.normal(0, 0.7, (3, 3, 6))[batch, own]
+    donor = obs["donor"].cat.codes
+    classes = obs["class"].cat.codes
+    batch = rng.integers(3, size=6000)
+    donor_effects = rng.normal(0, 0.7, (8, 3, 6))
+    batch_effects = rng.normal(0, 0.7, (3, 3, 6))
+    X = clean + donor_effects[donor, classes] + batch_effects[batch, classes]
     labels = {"groups": obs["donor"], "batches": pd.DataFrame({"lane": batch})}
     model = LatentClassModel()
     left = pd.DataFrame(model.fit_transform(X, **labels) - clean)
-    assert (left - left.groupby(own.to_numpy()).transform("mean")).std().max() < 0.12
-    true_shares = pd.crosstab([donor, batch], own.to_numpy(), normalize="index")[own.value_counts().index]
+    assert (left - left.groupby(classes.to_numpy()).transform("mean")).std().max() < 0.12
+    largest_first = classes.value_counts().index
+    true_shares = pd.crosstab([donor, batch], classes.to_numpy(), normalize="index")[largest_first]
     np.testing.assert_allclose(model.proportions_, true_shares, atol=0.02)
-    assert model.effects_.shape == (11 * 3, 6)
+    for column, effects in (("groups", donor_effects), ("batches['lane']", batch_effects)):
+        found = np.array([model.effects_.loc[column].loc[str(label)] for label in range(len(effects))])
+        # What all levels add to a class can't be told from its mean.
+        errors = found - effects[:, largest_first]
+        assert np.sqrt(errors.var(axis=0).mean()) < 0.12
 
 
 def test_a_new_donor_is_inferred_and_a_fitted_one_is_reused():
     X, obs = simulate(shift_sd=1.2)
     donors, is_new = obs["donor"].to_numpy(), (obs["donor"] == "0").to_numpy()
     model = LatentClassModel().fit(X[~is_new], groups=donors[~is_new])
-    assert adjusted_rand_score(obs["class"], model.predict(X, groups=donors)) > 0.95
+    found = model.predict(X, groups=donors)
+    true_class_of = pd.crosstab(found[~is_new], obs["class"][~is_new].to_numpy()).idxmax(axis=1)
+    is_right = true_class_of[found].to_numpy() == obs["class"].to_numpy()
+    assert is_right[~is_new].mean() > 0.98
+    assert is_right[is_new].mean() > 0.98
     together = model.transform(X, groups=donors)
     np.testing.assert_allclose(model.transform(X[1:3], groups=donors[1:3]), together[1:3])
     with pytest.raises(ValueError, match="needs `groups`"):
@@ -132,8 +151,12 @@ def test_labels_depend_on_neither_the_seed_nor_the_order_of_cells():
 def test_the_number_of_classes_can_be_set(asked):
     X, obs = simulate(n_cells=1000)
     model = LatentClassModel(asked).fit(X, groups=obs["donor"])
+    found = model.predict(X, groups=obs["donor"])
+    assert min(asked, 4) <= len(set(found)) <= asked
     assert model.n_classes_ + sum(model.n_merged_.values()) == asked
-    assert model.n_classes_ >= min(asked, 4)
+    # Too few classes keep each of the four true ones whole, and too many keep them apart.
+    score = completeness_score if asked < 4 else homogeneity_score
+    assert score(obs["class"], found) > 0.9
 
 
 def test_empty_and_coincident_classes_are_merged():
@@ -141,9 +164,12 @@ def test_empty_and_coincident_classes_are_merged():
     mixture = LatentClassModel().fit(X).fit_.mixture.take(np.array([0, 1, 1, 0]))
     mixture.counts[:, 3] = 0
     pruned, n_empty, n_coincident = prune(mixture)
-    assert (pruned.n_classes, n_empty, n_coincident) == (2, 1, 1)
+    assert (n_empty, n_coincident) == (1, 1)
+    np.testing.assert_array_equal(pruned.means, mixture.means[:2])
+    np.testing.assert_allclose(pruned.counts, mixture.counts[:, :2] * [1, 2])
     repeated = LatentClassModel(4).fit(np.repeat([[0.0, 0], [5, 5]], 50, axis=0))
-    assert (repeated.n_classes_, sum(repeated.n_merged_.values())) == (2, 2)
+    assert sum(repeated.n_merged_.values()) == 2
+    np.testing.assert_allclose(sorted(repeated.means_.tolist()), [[0, 0], [5, 5]], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +186,44 @@ def test_empty_and_coincident_classes_are_merged():
 def test_refusals(options, annotations, message):
     with pytest.raises(ValueError, match=message):
         LatentClassModel(**options).fit(simulate(n_cells=40)[0], **annotations)
+
+
+def test_a_refit_keeps_nothing_of_the_earlier_fit():
+    X, obs = simulate(n_cells=400, n_classes=3)
+    model = LatentClassModel().fit(pd.DataFrame(X, columns=list("abcdef")), groups=obs["donor"])
+    assert list(model.feature_names_in_) == list("abcdef")
+
+    other, _ = simulate(1, n_cells=300, n_classes=2, n_factors=3, n_donors=1)
+    model.fit(other)
+    fresh = LatentClassModel().fit(other)
+    assert not hasattr(model, "feature_names_in_")
+    assert model.n_features_in_ == 3
+    assert vars(model).keys() == vars(fresh).keys()
+    np.testing.assert_array_equal(model.predict_proba(other), fresh.predict_proba(other))
+
+
+@pytest.mark.parametrize(
+    ("options", "annotations", "error"),
+    [
+        pytest.param({}, {"groups": [1, 2]}, ValueError, id="after X was read"),
+        pytest.param({"max_iter": 1}, {}, ConvergenceWarning, id="at the last step"),
+    ],
+)
+def test_a_refit_that_fails_leaves_the_earlier_fit_whole(options, annotations, error):
+    X, obs = simulate(n_cells=400, n_classes=3)
+    named = pd.DataFrame(X, columns=list("abcdef"))
+    model = LatentClassModel().fit(named, groups=obs["donor"])
+    probabilities = model.predict_proba(named, groups=obs["donor"])
+    effects = model.effects_
+
+    other = pd.DataFrame(X[:200, :3], columns=list("xyz"))
+    with warnings.catch_warnings(action="error", category=ConvergenceWarning), pytest.raises(error):
+        model.set_params(**options).fit(other, **annotations)
+    assert list(model.feature_names_in_) == list("abcdef")
+    assert model.n_features_in_ == 6
+    assert model.converged_
+    pd.testing.assert_frame_equal(model.effects_, effects)
+    np.testing.assert_array_equal(model.predict_proba(named, groups=obs["donor"]), probabilities)
 
 
 def test_stopping_early_warns():

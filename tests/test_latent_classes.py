@@ -25,7 +25,7 @@ def agreement(data):
     return adjusted_rand_score(data.obs["class"], data.obs["factor_class"])
 
 
-def excess_of_own(data, column, slot="X_factor_adjusted"):
+def excess_alike(data, column, slot="X_factor_adjusted"):
     """How much more often a neighbour shares a cell's label than another cell of its true class does."""
     table = pd.crosstab(data.obs["class"], data.obs[column]).to_numpy()
     by_chance = (table**2 / table.sum(axis=1, keepdims=True)).sum() / table.sum()
@@ -42,11 +42,12 @@ def fitted():
 def test_classes_and_embedding(fitted):
     probabilities = fitted.obsm["factor_class_probs"]
     assert list(fitted.obs["factor_class"].cat.categories) == ["Class1", "Class2", "Class3", "Class4"]
-    assert (np.diff(probabilities.sum(axis=0)) < 0).all()
+    true_shares_falling = fitted.obs["class"].value_counts(normalize=True)
+    np.testing.assert_allclose(probabilities.mean(axis=0), true_shares_falling, atol=0.005)
     np.testing.assert_allclose(fitted.obs["factor_class_entropy"], stats.entropy(probabilities, axis=1), atol=1e-9)
     assert agreement(fitted) > 0.93
-    assert excess_of_own(fitted, "donor") < 0.01 < 0.1 < excess_of_own(fitted, "donor", "X_factor_scaled")
-    assert excess_of_own(fitted, "lacks") < 0.01 < excess_of_own(fitted, "lacks", "X_factor_scaled")
+    assert excess_alike(fitted, "donor") < 0.01 < 0.1 < excess_alike(fitted, "donor", "X_factor_scaled")
+    assert excess_alike(fitted, "lacks") < 0.01 < excess_alike(fitted, "lacks", "X_factor_scaled")
 
 
 def test_with_nothing_to_mix_the_embedding_is_the_scaled_scores():
@@ -80,8 +81,8 @@ def test_batches_mix_with_or_without_donors(donor_key):
     mdata = measure(rng, scores, obs.assign(batch=batch))
     classified(mdata, batch_key=["donor", "batch"], donor_key=donor_key)
     assert agreement(mdata) > 0.95
-    assert max(excess_of_own(mdata, "batch"), excess_of_own(mdata, "donor")) < 0.02
-    assert excess_of_own(mdata, "batch", "X_factor_scaled") > 0.15
+    assert max(excess_alike(mdata, "batch"), excess_alike(mdata, "donor")) < 0.02
+    assert excess_alike(mdata, "batch", "X_factor_scaled") > 0.15
 
 
 @pytest.mark.parametrize(
@@ -126,8 +127,13 @@ def test_bulk_data_and_one_factor(tmp_path):
     mf.tl.project(query, anndata.read_h5ad(tmp_path / "bulk.h5ad"))
     for slot in SLOTS:
         np.testing.assert_allclose(query.obsm[slot], adata.obsm[slot][:3], atol=1e-3)
-    assert len(mf.tl.associate_composition(adata, "~ group")) == 2
-    assert len(mf.pl.composition(adata, "group", show=False).patches) == 4
+    probabilities = adata.obsm["factor_class_probs"]
+    in_a, in_b = probabilities[::2], probabilities[1::2]
+    table = mf.tl.associate_composition(adata, "~ group")
+    np.testing.assert_allclose(table["estimate"], in_b.mean(axis=0) - in_a.mean(axis=0), atol=1e-8)
+    np.testing.assert_allclose(table["pvalue"], stats.ttest_ind(in_b, in_a).pvalue, rtol=1e-3)
+    heights = [bar.get_height() for bar in mf.pl.composition(adata, "group", show=False).patches]
+    np.testing.assert_allclose(heights, np.column_stack([in_a.mean(axis=0), in_b.mean(axis=0)]).ravel())
 
 
 @pytest.mark.filterwarnings("ignore:.*zarr", "ignore:Consolidated metadata")
@@ -153,7 +159,8 @@ def test_new_donors_join_the_references_embedding():
     del query.obs["lane"]
     mf.tl.project(query, reference)
     obs = pd.concat([query.obs, reference.obs])
-    assert adjusted_rand_score(obs["class"], obs["factor_class"]) > 0.95
+    true_class_of = pd.crosstab(reference.obs["factor_class"], reference.obs["class"]).idxmax(axis=1).to_dict()
+    assert (query.obs["factor_class"].astype(str).map(true_class_of) == query.obs["class"].astype(str)).mean() > 0.97
     scaled, adjusted = (
         neighbour_shares(np.vstack([query.obsm[slot], reference.obsm[slot]]), obs[["donor"]], slice(300))["donor"]
         for slot in ("X_factor_scaled", "X_factor_adjusted")
@@ -213,7 +220,7 @@ def test_paired_composition_is_the_paired_t_test_on_proportions(fitted):
 def test_a_change_in_composition_is_found():
     shares = [[0.5, 0.3, 0.2], [0.3, 0.3, 0.4]] * 4
     mdata = classified(simulate_mixture(n_cells=2400, n_classes=3, shares=shares, distance=8))
-    order = mdata.obs.groupby("class", observed=True)["factor_class"].agg(lambda own: own.mode()[0]).astype(str)
+    order = mdata.obs.groupby("class", observed=True)["factor_class"].agg(lambda found: found.mode()[0]).astype(str)
     plain, logit = (
         mf.tl.associate_composition(mdata, "~ condition", scale=scale).set_index("class").loc[order]
         for scale in ("proportion", "logit")

@@ -111,14 +111,17 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any, **annotations: Any) -> np.ndarray:
         """Subtract each cell's expected donor and batch effects, (cells, factors)."""
         fitted, cells = self._infer(X, annotations)
-        offsets = expected_offsets(fitted.mixture, cells, fitted.mixture.densities(cells).probabilities())
-        return fitted.basis.centre + (cells.values - offsets) @ fitted.basis.inverse
+        probabilities = fitted.mixture.densities(cells).probabilities()
+        offsets = expected_offsets(fitted.mixture, cells, probabilities)
+        return fitted.basis.restore(cells.values - offsets)
 
     def score(self, X: Any, y: Any = None, **annotations: Any) -> float:
         """Find the mean log-likelihood of a cell, given its donor's effects and proportions, less their uncertainty."""
         fitted, cells = self._infer(X, annotations)
-        constant = np.linalg.slogdet(fitted.basis.whitening / np.sqrt(2 * np.pi))[1]
-        return float(fitted.mixture.densities(cells).summarise().log_likelihood.sum() / len(cells.values) + constant)
+        summary = fitted.mixture.densities(cells).summarise()
+        # The densities are in the mixture's coordinates, and leave out the Gaussian's constant.
+        constant = np.linalg.slogdet(fitted.basis.whitening / np.sqrt(2 * np.pi)).logabsdet
+        return float(summary.log_likelihood.sum() / cells.n_cells + constant)
 
     @property
     def n_classes_(self) -> int:
@@ -138,32 +141,37 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     @property
     def means_(self) -> np.ndarray:
         """Each class's mean in a typical donor, (classes, factors)."""
-        return self._fitted.basis.centre + self._fitted.mixture.means @ self._fitted.basis.inverse
+        return self._fitted.basis.restore(self._fitted.mixture.means)
 
     @property
     def covariances_(self) -> np.ndarray:
         """Each class's covariance within a donor, without measurement error, (classes, factors, factors)."""
-        mixture, inverse = self._fitted.mixture, self._fitted.basis.inverse
-        return inverse @ (mixture.covariances - mixture.floor * np.eye(len(inverse))) @ inverse
+        mixture = self._fitted.mixture
+        inverse = self._fitted.basis.inverse
+        without_error = mixture.covariances - mixture.floor * np.eye(mixture.n_factors)
+        return inverse @ without_error @ inverse
 
     @property
     def effects_(self) -> pd.DataFrame:
         """What each donor and batch adds to each class's mean. Rows are (column, label, class)."""
-        mixture, labels = self._fitted.mixture, self._fitted.labels
-        effects = (mixture.effects + mixture.shifts[:, None]) @ self._fitted.basis.inverse
-        rows = [(*level, own) for level in labels.of_levels() for own in range(mixture.n_classes)]
+        mixture = self._fitted.mixture
+        effects = mixture.level_offsets @ self._fitted.basis.inverse
+        rows = []
+        for column, label in self._fitted.labels.of_levels():
+            for class_index in range(mixture.n_classes):
+                rows.append((column, label, class_index))
         index = pd.MultiIndex.from_tuples(rows, names=["column", "label", "class"])
-        return pd.DataFrame(effects.reshape(-1, effects.shape[-1]), index=index)
+        return pd.DataFrame(effects.reshape(-1, mixture.n_factors), index=index)
 
     @property
     def proportions_(self) -> pd.DataFrame:
         """The classes' shares in each combination of donor, sample and batches, shrunk toward `weights_`."""
-        labels, table = self._fitted.labels, pd.DataFrame(self._fitted.mixture.proportions)
+        labels = self._fitted.labels
+        table = pd.DataFrame(self._fitted.mixture.proportions)
         if not labels.columns:
             return table
-        return table.set_index(
-            [pd.Index(own, name=name) for name, own in zip(labels.columns, labels.of_units.T, strict=True)]
-        )
+        indexes = [pd.Index(labels.of_units[:, place], name=name) for place, name in enumerate(labels.columns)]
+        return table.set_index(indexes)
 
     @property
     def n_iter_(self) -> int:
@@ -185,6 +193,5 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _infer(self, X: Any, annotations: dict[str, Any]) -> tuple[ClassFit, Cells]:
         fitted = self._fitted
-        return fitted.infer(
-            validate_data(self, X, dtype=np.float64, reset=False), Annotations(**annotations), reuse=True
-        )
+        values = validate_data(self, X, dtype=np.float64, reset=False)
+        return fitted.infer(values, Annotations(**annotations), reuse=True)

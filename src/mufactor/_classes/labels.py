@@ -8,67 +8,94 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._util.grouping import cross
 from .._util.labels import complete_labels
 
 
 @dataclass(frozen=True)
 class Labels:
-    """For U units, and L levels in F columns."""
+    """For U units, and L levels in F columns. A level is one donor or one batch."""
 
     columns: list[str]
     """`"groups"`, `"samples"` and the batches' names, less any with one label in all or one for each cell."""
     of_units: np.ndarray
-    """Each unit's label in each of `columns`."""
+    """Each unit's label in each of `columns`, (U, columns)."""
     effect_columns: np.ndarray
-    """The F columns that have effects: all but the samples."""
+    """The places in `columns` of those that have effects, which are all but the samples, (F,)."""
     levels: np.ndarray
-    """(U, F)."""
+    """Each unit's levels, (U, F). Their numbers run on from one column to the next."""
 
     @classmethod
     def read(
         cls, n_cells: int, groups: Any, samples: Any, batches: Any, like: Labels | None = None
     ) -> tuple[Labels, np.ndarray]:
         """Find the units, and each cell's. `like` are the fitted labels, whose columns are then needed."""
-        given = {"groups": groups, "samples": samples}
-        given |= {} if batches is None else {f"batches[{name!r}]": own for name, own in pd.DataFrame(batches).items()}
-        labels = {
-            name: complete_labels(own, n_cells, f"label in `{name}`") for name, own in given.items() if own is not None
-        }
+        given = _read_columns(n_cells, groups, samples, batches)
         if like is None:
-            labels = {name: own for name, own in labels.items() if 1 < len(own.categories) < n_cells}
+            columns = [name for name, labels in given.items() if 1 < len(labels.categories) < n_cells]
         else:
-            for name in (name for name in like.columns if name not in labels):
+            columns = list(like.columns)
+        for name in columns:
+            if name not in given:
                 raise ValueError(f"This model was fitted with `{name}`, so it needs `{name}` here too.")
-            labels = {name: labels[name] for name in like.columns}
-        unit, first = np.zeros(n_cells, np.intp), np.zeros(1, np.intp)
-        for own in labels.values():
-            _, first, unit = np.unique(unit * len(own.categories) + own.codes, return_index=True, return_inverse=True)
-        of_units, levels = np.empty((len(first), len(labels)), dtype=object), np.empty((len(first), 0), np.intp)
-        for column, (name, own) in enumerate(labels.items()):
-            of_units[:, column] = own[first]
-            if name != "samples":
-                levels = np.column_stack([levels, levels.max(initial=-1) + 1 + own.codes[first].astype(np.intp)])
-        return cls(list(labels), of_units, np.flatnonzero([name != "samples" for name in labels]), levels), unit
+
+        # With no labels, all cells are one unit.
+        codes = [given[name].codes for name in columns] or [np.zeros(n_cells, np.intp)]
+        units = cross(*codes)
+        n_units = len(units.first_row)
+        of_units = np.empty((n_units, len(columns)), dtype=object)
+        for place, name in enumerate(columns):
+            of_units[:, place] = given[name][units.first_row]
+
+        effect_columns = np.flatnonzero([name != "samples" for name in columns])
+        levels = np.empty((n_units, len(effect_columns)), np.intp)
+        first_level = 0
+        for effect, place in enumerate(effect_columns.tolist()):
+            levels[:, effect] = first_level + codes[place][units.first_row].astype(np.intp)
+            first_level += len(given[columns[place]].categories)
+        return cls(columns=columns, of_units=of_units, effect_columns=effect_columns, levels=levels), units.of_row
 
     def of_levels(self) -> list[tuple[str, str]]:
         """Name each level by its column and its label."""
-        first = np.unique(self.levels, return_index=True)[1]
-        units, columns = np.divmod(first, max(self.levels.shape[1], 1))
-        return [
-            (self.columns[c], self.of_units[u, c]) for u, c in zip(units, self.effect_columns[columns], strict=True)
-        ]
+        names = []
+        for effect, place in enumerate(self.effect_columns):
+            _, first_units = np.unique(self.levels[:, effect], return_index=True)
+            for label in self.of_units[first_units, place]:
+                names.append((self.columns[place], label))
+        return names
 
     def find(self, other: Labels, *, reuse: bool) -> tuple[np.ndarray, np.ndarray]:
         """Find the other's levels and units among these, or -1. Without `reuse`, all that have a label are new."""
+        known_levels = []
+        known_units = []
+        if reuse or not self.columns:
+            known_levels = self.of_levels()
+            known_units = self._unit_names()
+        return _places(other.of_levels(), known_levels), _places(other._unit_names(), known_units)
 
-        def places(own: list[Any], wanted: list[Any]) -> np.ndarray:
-            place = {name: index for index, name in enumerate(own)} if reuse or not self.columns else {}
-            return np.array([place.get(name, -1) for name in wanted], dtype=np.intp)
-
-        units = ([tuple(row) for row in labels.of_units] for labels in (self, other))
-        return places(self.of_levels(), other.of_levels()), places(*units)
+    def _unit_names(self) -> list[tuple[str, ...]]:
+        return [tuple(row) for row in self.of_units]
 
 
 def take_known(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Take rows, with zeros for a place of -1."""
-    return np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)])[places]
+    zeros = np.zeros((1, *values.shape[1:]), values.dtype)
+    return np.concatenate([values, zeros])[places]
+
+
+def _read_columns(n_cells: int, groups: Any, samples: Any, batches: Any) -> dict[str, pd.Categorical]:
+    """Check each column that was given, and name it as the messages do."""
+    given = {"groups": groups, "samples": samples}
+    if batches is not None:
+        for name, column in pd.DataFrame(batches).items():
+            given[f"batches[{name!r}]"] = column
+    columns = {}
+    for name, column in given.items():
+        if column is not None:
+            columns[name] = complete_labels(column, n_cells, f"label in `{name}`")
+    return columns
+
+
+def _places(wanted: list[Any], known: list[Any]) -> np.ndarray:
+    place_of = {name: place for place, name in enumerate(known)}
+    return np.array([place_of.get(name, -1) for name in wanted], dtype=np.intp)

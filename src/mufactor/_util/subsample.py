@@ -20,10 +20,19 @@ def pick(pool: np.ndarray, size: int, rng: np.random.Generator | None, strata: n
         return pool
     if rng is None:
         return pool[np.linspace(0, len(pool) - 1, size).astype(np.intp)]
-    shuffled = rng.permutation(len(pool))
+    order = rng.permutation(len(pool))
     if strata is not None:
-        shuffled = shuffled[np.argsort(_turns(strata[pool][shuffled]), kind="stable")]
-    return pool[np.sort(shuffled[:size])]
+        order = order[np.argsort(_turns(strata[pool][order]), kind="stable")]
+    return pool[np.sort(order[:size])]
+
+
+def shuffled(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Order the rows of `values`, (cells, columns), at random. The first n are then a sample of n.
+
+    Unlike `pick`, it chooses the same cells whatever order they came in.
+    """
+    by_value = np.argsort(values.sum(axis=1), kind="stable")
+    return by_value[rng.permutation(len(values))]
 
 
 def _turns(strata: np.ndarray) -> np.ndarray:
