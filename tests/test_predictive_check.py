@@ -4,6 +4,7 @@ import faults
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from scipy import stats
 
 import mufactor as mf
 
@@ -38,8 +39,27 @@ def test_observed_statistics_match_pandas(counts):
     donors, groups = (data.groupby(counts.obs[name], observed=True) for name in ("donor", "condition"))
     np.testing.assert_allclose(values(counts, "donor_spread").loc[data.columns, "observed"], donors.mean().std())
     np.testing.assert_allclose(values(counts, "contrast").loc[data.columns, "observed"], groups.mean().diff().iloc[1])
-    within, pair = data - donors.transform("mean"), values(counts, "covariance").iloc[0]
-    assert pair["observed"] == pytest.approx((within[pair.name] * within[pair["detail"]]).mean())
+    tails = data.quantile(0.99, interpolation="nearest")
+    np.testing.assert_allclose(values(counts, "tail").loc[data.columns, "observed"], tails, atol=1e-5)
+    quantiles = data.stack().quantile(stats.norm.cdf(np.linspace(-3, 3, 25)))
+    np.testing.assert_allclose(values(counts, "quantile").query("modality == 'adt'")["observed"], quantiles, atol=1e-5)
+
+
+def test_every_covariance_and_its_range_match_pandas(counts):
+    sizes = counts["rna"].obs["true_size_factor"]
+    logged = np.log1p(counts["rna"].to_df().div(sizes / sizes.mean(), axis=0))
+    data = logged.join(counts["adt"].to_df()).astype(float)
+    data = (data - data.mean()) / data.std(ddof=0)
+    within = data - data.groupby(counts.obs["donor"], observed=True).transform("mean")
+    covariances = within.cov(ddof=0)
+    found = values(counts, "covariance")
+    assert len(found) == 40 * 39 / 2
+    expected = [covariances.loc[first, second] for first, second in found["detail"].items()]
+    np.testing.assert_allclose(found["observed"], expected, atol=1e-5)
+
+    # Ranges that were too wide would hold any data. They span 39 draws, or 4.3 standard errors on average.
+    errors = [(within[first] * within[second]).sem() for first, second in found["detail"].items()]
+    assert ((found["high"] - found["low"]) / errors).mean() == pytest.approx(4.3, rel=0.1)
 
 
 def test_a_missing_factor_shows_in_the_covariances():
@@ -77,8 +97,9 @@ def test_bad_arguments_are_refused(counts):
 
 def test_the_plot_draws_the_stored_values(counts):
     ax = mf.pl.predictive_check(counts, "zeros", ax=plt.gca())
-    drawn, stored = ax.collections[-1].get_offsets(), values(counts, "zeros")[["expected", "observed"]].to_numpy()
-    np.testing.assert_allclose(np.sort(drawn, axis=0), np.sort(stored, axis=0))
+    drawn = ax.collections[-1].get_offsets()
+    stored = values(counts, "zeros")[["expected", "observed"]].to_numpy()
+    np.testing.assert_allclose(sorted(drawn.tolist()), sorted(stored.tolist()))
 
 
 def test_the_top_pair_is_named_as_text():

@@ -80,6 +80,7 @@ def test_too_few_candidates_are_reported_and_the_table_survives_a_fit_and_a_file
     assert "disagree" in axes[0].figure.get_suptitle()
     ax = plt.subplots()[1]
     assert mf.pl.n_factors(read, "bic", ax=ax) is ax
+    np.testing.assert_allclose(ax.lines[1].get_xydata()[:, 1], table["bic"] - table["bic"].min())
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_too_few_candidates_are_reported_and_the_table_survives_a_fit_and_a_file
         ([0, 1], {}, "at least one factor"),
         ([2, 400], {}, "can identify"),
         ([1, 2], {"copy": True}, "No fit is stored"),
-        ([1, 2], {"donor": "donor"}, "donor"),
+        ([1, 2], {"donor": "donor"}, "'donor'"),
     ],
 )
 def test_refusals(candidates, options, message):

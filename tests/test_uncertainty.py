@@ -18,9 +18,14 @@ def fitted(n_factors=2, design=None, **options):
     return mdata
 
 
+def stacked(mdata, name):
+    return np.vstack([adata.varm[name] for adata in mdata.mod.values()])
+
+
 def coverage(mdata):
-    names = "factor_loadings", "factor_loadings_se", "true_loadings"
-    loadings, se, truth = (np.vstack([own.varm[name] for own in mdata.mod.values()]) for name in names)
+    loadings = stacked(mdata, "factor_loadings")
+    se = stacked(mdata, "factor_loadings_se")
+    truth = stacked(mdata, "true_loadings")
     errors = loadings - truth @ orthogonal_procrustes(truth, loadings)[0]
     return (np.abs(errors) < stats.t.ppf(0.975, mdata.uns["factor"]["uncertainty"]["df"]) * se).mean()
 
@@ -55,6 +60,15 @@ def test_alignment_undoes_any_change_of_basis(seed):
         turn_onto(target @ basis, inverse @ covariance @ inverse.T, target, covariance, 1), target, atol=1e-8
     )
     np.testing.assert_allclose(matched_congruence(target, -target[:, [0, 3, 1, 2]], 1), 1)
+
+
+def test_free_factors_are_matched_one_to_one_and_programs_with_themselves():
+    reference = np.eye(4)[:, :3]
+    program = [0.6, 0.8, 0, 0]
+    like_the_third = [0, 0, -12, 5]
+    like_the_program = [24, 7, 0, 0]
+    loadings = np.column_stack([program, like_the_third, like_the_program])
+    np.testing.assert_allclose(matched_congruence(reference, loadings, 1), [0.6, 7 / 25, 12 / 13])
 
 
 def test_intervals_cover_with_twenty_donors():

@@ -27,12 +27,15 @@ CRITERIA = {
     "bic": "BIC",
     "residual_correlation": "residual correlation",
 }
-LARGEST_VARIANCE_RATIO = 2.0
-NEGLIGIBLE_CORRELATION, NEGLIGIBLE_SHARE = 0.01, 0.1
-"""An excess of residual correlation that doesn't count: absolute, or as a share of what chance gives."""
-
-
 FEWEST_DONORS = 3
+LARGEST_VARIANCE_RATIO = 2.0
+"""A feature isn't scored in a fold if leaving the fold out changes its variance by more than this."""
+NEGLIGIBLE_CORRELATION = 0.01
+"""An excess of residual correlation that doesn't count."""
+NEGLIGIBLE_SHARE = 0.1
+"""The same, as a share of the mean square that chance gives."""
+ONCE_IN_A_HUNDRED = 2.33
+"""The 99th percentile of the standard normal distribution."""
 
 
 def compare_candidates(
@@ -45,14 +48,16 @@ def compare_candidates(
     # The largest goes first, so that one that the data can't identify is refused at once.
     for n_factors in tqdm(numbers[::-1], "Candidates", delay=3, leave=False, disable=not progress):
         fit, posterior = fit_identified(observations, replace(options, n_factors=n_factors))
-        folds = folds or _Folds(posterior.problem.hierarchy, n_folds, options.rng)
+        if folds is None:
+            folds = _Folds(posterior.problem.hierarchy, n_folds, options.rng)
         sized = _with_size_factors(observations, fit, posterior)
         descriptions[n_factors] = describe_fit(fit, _thinned(fit, posterior, sized, options.rng), options.rng)
         log_likelihoods[n_factors] = folds.log_likelihoods(fit, sized)
     assert folds is not None
     predictions = compare_predictions(np.array([log_likelihoods[number] for number in numbers]), folds.sizes)
     table = predictions.join(pd.DataFrame([descriptions[number] for number in numbers]))
-    return recommend(table.set_axis(pd.Index(numbers, name="n_factors")))
+    table.index = pd.Index(numbers, name="n_factors")
+    return recommend(table)
 
 
 def _with_size_factors(observations: Observations, fit: FitResult, posterior: Posterior) -> Observations:
@@ -68,7 +73,8 @@ def _thinned(fit: FitResult, posterior: Posterior, observations: Observations, s
     """Keep as many cells as the residuals' correlations need."""
     problem = posterior.problem
     size = enough_cells(problem.n_features)
-    cells = pick(np.arange(problem.n_cells), size, np.random.default_rng(seed), problem.hierarchy.sample_of_cell)
+    rng = np.random.default_rng(seed)
+    cells = pick(np.arange(problem.n_cells), size, rng, strata=problem.hierarchy.sample_of_cell)
     if len(cells) == problem.n_cells:
         return posterior
     return infer(fit, observations.take(cells), start=posterior.scores[cells, : fit.n_factors])
@@ -78,26 +84,34 @@ class _Folds:
     """The cells that each fold holds out, and the features that it is scored on. Both serve every candidate."""
 
     def __init__(self, hierarchy: Hierarchy, n_folds: int, seed: int) -> None:
-        units = hierarchy.donor_of_cell
+        unit_of_cell = hierarchy.donor_of_cell
         if hierarchy.n_donors < FEWEST_DONORS:
             logger.info("With fewer than %d donors of several cells, the folds hold out cells.", FEWEST_DONORS)
-            units = np.arange(len(units))
-        self.of_cell = deal(units, n_folds, np.random.default_rng(seed))
+            unit_of_cell = np.arange(len(unit_of_cell))
+        self.of_cell = deal(unit_of_cell, n_folds, np.random.default_rng(seed))
         self.sizes = np.bincount(self.of_cell)
         self.scored: dict[int, np.ndarray] = {}
 
     def log_likelihoods(self, fit: FitResult, observations: Observations) -> list[float]:
+        """Score each fold under a fit to the others."""
         totals = []
         for fold in range(len(self.sizes)):
             trained = _train(fit, observations.take(np.flatnonzero(self.of_cell != fold)))
-            is_scored = fit.features.over_inputs(self.scored.setdefault(fold, predictable(fit, trained)), fill=False)
+            if fold not in self.scored:
+                self.scored[fold] = predictable(fit, trained)
             held_out = observations.take(np.flatnonzero(self.of_cell == fold))
-            modalities = {}
-            for name, aligned in held_out.modalities.items():
-                kept = is_scored[fit.features.inputs_of(name)]
-                modalities[name] = replace(aligned, columns=np.where(kept, np.arange(len(kept)), -1))
-            totals.append(log_likelihood(trained, replace(held_out, modalities=modalities)))
+            totals.append(log_likelihood(trained, _keep_features(held_out, fit, self.scored[fold])))
         return totals
+
+
+def _keep_features(observations: Observations, fit: FitResult, is_kept: np.ndarray) -> Observations:
+    """Treat all but the marked fitted features, (p,), as not measured."""
+    is_kept_input = fit.features.over_inputs(is_kept, fill=False)
+    modalities = {}
+    for name, aligned in observations.modalities.items():
+        kept = is_kept_input[fit.features.inputs_of(name)]
+        modalities[name] = replace(aligned, columns=np.where(kept, np.arange(len(kept)), -1))
+    return replace(observations, modalities=modalities)
 
 
 def _train(fit: FitResult, observations: Observations) -> FitResult:
@@ -115,29 +129,36 @@ def _train(fit: FitResult, observations: Observations) -> FitResult:
 
 def describe_fit(fit: FitResult, posterior: Posterior, seed: int) -> dict[str, float]:
     """Measure one candidate on the cells that it was fitted to. `posterior` may hold only some of them."""
-    rng, n_cells = np.random.default_rng(seed), fit.n_cells
-    residuals = ResidualStructure(ResidualSample.of(posterior, fit.structure, rng, n_cells))
-    spectrum, (spread, chance) = residuals.spectrum(rng), residuals.spread()
-    # A mean square over m pairs exceeds its expectation by 2.33 √(2 / m) once in a hundred.
+    rng = np.random.default_rng(seed)
+    residuals = ResidualStructure(ResidualSample.of(posterior, fit.structure, rng, n_fitted=fit.n_cells))
+    spectrum = residuals.spectrum(rng)
+    spread, chance = residuals.spread()
+    # A mean square over m pairs has a relative error of √(2 / m).
     n_pairs = max(np.isfinite(residuals.correlation).sum() / 2, 1)
-    allowance = max(NEGLIGIBLE_CORRELATION**2, (NEGLIGIBLE_SHARE + 2.33 * np.sqrt(2 / n_pairs)) * chance**2)
+    allowed_share = NEGLIGIBLE_SHARE + ONCE_IN_A_HUNDRED * np.sqrt(2 / n_pairs)
+    allowance = max(NEGLIGIBLE_CORRELATION**2, allowed_share * chance**2)
     return {
         "eigenvalue": spectrum.values[0],
         "eigenvalue_limit": spectrum.noise_limit,
-        "bic": np.log(n_cells) * fit.n_parameters - 2 * fit.objectives[-1],
+        # `fit.bic` is NaN unless the fit is an exact maximum, and candidates are compared regardless.
+        "bic": np.log(fit.n_cells) * fit.n_parameters - 2 * fit.log_likelihood,
         "residual_correlation": spread,
         "residual_correlation_limit": np.sqrt(chance**2 + allowance),
     }
 
 
 def predictable(fit: FitResult, trained: FitResult) -> np.ndarray:
-    """Mark the fitted features to score a fold on, given the fits with and without it.
+    """Mark the fitted features to score a fold on, (p,), given the fits with and without it.
 
     A feature that varies almost only in the held-out donors is a surprise to every candidate, and so large a one that
     the slightest difference between them would outweigh all other features.
     """
-    alike = np.abs(np.log(trained.total_variance / fit.total_variance)) < np.log(LARGEST_VARIANCE_RATIO)
-    return np.concatenate([alike[own] | ~alike[own].any() for own in fit.schema.spans])
+    is_scored = np.abs(np.log(trained.total_variance / fit.total_variance)) < np.log(LARGEST_VARIANCE_RATIO)
+    for span in fit.schema.spans:
+        # No modality is left out whole.
+        if not is_scored[span].any():
+            is_scored[span] = True
+    return is_scored
 
 
 def compare_predictions(log_likelihoods: np.ndarray, sizes: np.ndarray) -> pd.DataFrame:
@@ -145,11 +166,13 @@ def compare_predictions(log_likelihoods: np.ndarray, sizes: np.ndarray) -> pd.Da
 
     Folds differ far more than candidates do, so the standard error is that of the paired difference from the best.
     """
+    n_folds = len(sizes)
     per_cell = log_likelihoods.sum(axis=1) / sizes.sum()
-    best, n_folds = per_cell.argmax(), len(sizes)
-    deviations = log_likelihoods - log_likelihoods[best] - np.outer(per_cell - per_cell[best], sizes)
+    best = per_cell.argmax()
+    gaps = per_cell - per_cell[best]
+    deviations = log_likelihoods - log_likelihoods[best] - np.outer(gaps, sizes)
     se = np.sqrt(n_folds / (n_folds - 1) * (deviations**2).sum(axis=1)) / sizes.sum()
-    return pd.DataFrame({"held_out": per_cell, "held_out_gap": per_cell - per_cell[best], "held_out_se": se})
+    return pd.DataFrame({"held_out": per_cell, "held_out_gap": gaps, "held_out_se": se})
 
 
 def choices(table: pd.DataFrame) -> dict[str, int | None]:
@@ -170,22 +193,30 @@ def agree(table: pd.DataFrame) -> bool:
 
 def recommend(table: pd.DataFrame) -> pd.DataFrame:
     """Follow held-out prediction, which alone doesn't assume that the model is right. Add who agrees, and a note."""
-    chosen, candidates = choices(table), table.index
-    recommended = candidates == chosen["held_out"]
-    return table.assign(
-        chosen_by=[", ".join(name for name in chosen if chosen[name] == n) for n in candidates],
-        recommended=recommended,
-        note=np.where(recommended, _note(table), ""),
-    )
+    chosen = choices(table)
+    chosen_by = []
+    for n_factors in table.index:
+        criteria = [name for name, choice in chosen.items() if choice == n_factors]
+        chosen_by.append(", ".join(criteria))
+    recommended = table.index == chosen["held_out"]
+    return table.assign(chosen_by=chosen_by, recommended=recommended, note=np.where(recommended, _note(table), ""))
 
 
 def _note(table: pd.DataFrame) -> str:
-    chosen, candidates = choices(table), table.index
+    chosen = choices(table)
     best = chosen["held_out"]
-    verdicts = (f"{CRITERIA[name]} {f'over {candidates[-1]}' if n is None else n}" for name, n in chosen.items())
-    note = f"All four criteria choose {best}." if agree(table) else f"The criteria disagree: {', '.join(verdicts)}."
-    if best == candidates[-1] and not agree(table):
-        return f"{note} Prediction is still improving at the largest candidate, so try larger ones."
-    if best == candidates[0] and candidates[0] > 1:
+    smallest = table.index[0]
+    largest = table.index[-1]
+    if agree(table):
+        note = f"All four criteria choose {best}."
+    else:
+        verdicts = []
+        for name, choice in chosen.items():
+            verdict = f"over {largest}" if choice is None else str(choice)
+            verdicts.append(f"{CRITERIA[name]} {verdict}")
+        note = f"The criteria disagree: {', '.join(verdicts)}."
+        if best == largest:
+            return f"{note} Prediction is still improving at the largest candidate, so try larger ones."
+    if best == smallest and smallest > 1:
         return f"{note} That is the smallest candidate, so fewer may do."
     return note

@@ -1,4 +1,4 @@
-"""Refit to resampled donors, align the factors, and measure how far they move."""
+"""Refit to resampled donors, align the factors, and measure how far they move. There are p features and K factors."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .._util.grouping import deal
 
 DEFAULT_RESAMPLES = {"jackknife": 15, "bootstrap": 100}
 STABLE = 0.9
+"""The congruence from which a factor counts as stable."""
 
 
 class Resample(NamedTuple):
@@ -38,73 +39,108 @@ class Scheme:
     unit_of_cell: np.ndarray
     n_resamples: int
     fold_of_cell: np.ndarray
+    """The cells of a fold are left out or drawn together. In the bootstrap, each unit is a fold."""
 
     @classmethod
     def of(cls, method: str, unit_of_cell: np.ndarray, n_resamples: int, rng: np.random.Generator) -> Scheme:
-        folds = deal(unit_of_cell, n_resamples, rng) if method == "jackknife" else unit_of_cell
-        return cls(method, unit_of_cell, int(folds.max()) + 1 if method == "jackknife" else n_resamples, folds)
+        fold_of_cell = unit_of_cell
+        if method == "jackknife":
+            fold_of_cell = deal(unit_of_cell, n_resamples, rng)
+            # There are no more folds than units.
+            n_resamples = int(fold_of_cell.max()) + 1
+        return cls(method=method, unit_of_cell=unit_of_cell, n_resamples=n_resamples, fold_of_cell=fold_of_cell)
 
     @property
     def inflation(self) -> float:
         """The estimate's variance, as a multiple of the variance among the refits."""
         n_folds = self.fold_of_cell.max() + 1
-        return float((n_folds - 1) ** 2 / n_folds if self.method == "jackknife" else n_folds / (n_folds - 1))
+        if self.method == "jackknife":
+            return float((n_folds - 1) ** 2 / n_folds)
+        return float(n_folds / (n_folds - 1))
 
     @property
     def df(self) -> float:
         """Degrees of freedom for intervals. A few large donors leave fewer than their number suggests."""
         sizes = np.bincount(self.fold_of_cell).astype(float)
-        return float(np.clip(sizes.sum() ** 2 / (sizes @ sizes) - 1, 1, self.n_resamples - 1))
+        effective_folds = sizes.sum() ** 2 / (sizes @ sizes)
+        return float(np.clip(effective_folds - 1, 1, self.n_resamples - 1))
 
     def resamples(self, rng: np.random.Generator) -> Iterator[Resample]:
         n_units = self.unit_of_cell.max() + 1
         for index in range(self.n_resamples):
             if self.method == "jackknife":
-                times = (self.fold_of_cell != index).astype(np.intp)
+                n_copies = (self.fold_of_cell != index).astype(np.intp)
             else:
-                times = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)[self.unit_of_cell]
-            cells = np.repeat(np.arange(len(times)), times)
-            copy = np.arange(len(cells)) - (np.cumsum(times) - times)[cells]
-            yield Resample(cells, copy, np.unique(self.unit_of_cell[times == 0]))
+                drawn_units = rng.integers(n_units, size=n_units)
+                n_copies = np.bincount(drawn_units, minlength=n_units)[self.unit_of_cell]
+            cells = np.repeat(np.arange(len(n_copies)), n_copies)
+            first_copy = np.cumsum(n_copies) - n_copies
+            yield Resample(
+                cells=cells,
+                copy=np.arange(len(cells)) - first_copy[cells],
+                left_out=np.unique(self.unit_of_cell[n_copies == 0]),
+            )
 
 
 class RefitSpread(NamedTuple):
     """How far the refits lie from each other. Arrays cover the fitted features, in the data's units."""
 
     loadings_se: np.ndarray
+    """(p, K)."""
     psi_se: np.ndarray
+    """(p,)."""
     congruence: np.ndarray
-    """Of each factor's standardised loadings with those of its match in each refit, (refits, factors)."""
+    """Of each factor's standardised loadings with those of its match in each refit, (refits, K)."""
     aligned_congruence: np.ndarray
     """The same once the refit has been turned onto the fit."""
 
 
 def spread(fit: FitResult, refits: Iterable[FitResult], inflation: float) -> RefitSpread:
-    """Hold one refit at a time."""
+    """Compare the refits with the fit, holding one at a time."""
     estimates = Estimates(fit)
-    n_programs, scale = fit.structure.n_programs, np.sqrt(estimates.total_variance)[:, None]
-    reference, standardised = estimates.loadings, fit.standardised_loadings
-    total, squares, matched, turned = 0.0, 0.0, [], []
+    n_programs = fit.structure.n_programs
+    scale = np.sqrt(estimates.total_variance)[:, None]
+    target = fit.standardised_loadings
+
+    # The columns are the changes in the loadings, and then in ψ.
+    sums = np.zeros((len(target), fit.n_factors + 1))
+    squares = np.zeros_like(sums)
+    congruences = []
+    aligned_congruences = []
     for refit in refits:
-        loadings = Estimates(refit).loadings / scale
-        aligned = turn_onto(loadings, refit.factor_covariance, standardised, fit.factor_covariance, n_programs)
-        change = np.column_stack([aligned * scale - reference, Estimates(refit).psi - estimates.psi])
-        total, squares = total + change, squares + change**2
-        matched.append(matched_congruence(standardised, loadings, n_programs))
-        turned.append(np.diag(congruence(standardised, aligned)))
-    se = np.sqrt(inflation * np.maximum(squares - total**2 / len(matched), 0) / (len(matched) - 1))
-    return RefitSpread(se[:, :-1], se[:, -1], np.array(matched), np.array(turned))
+        refitted = Estimates(refit)
+        loadings = refitted.loadings / scale
+        aligned = turn_onto(loadings, refit.factor_covariance, target, fit.factor_covariance, n_programs)
+        changes = np.column_stack([aligned * scale - estimates.loadings, refitted.psi - estimates.psi])
+        sums += changes
+        squares += changes**2
+        congruences.append(matched_congruence(target, loadings, n_programs))
+        aligned_congruences.append(np.diag(congruence(target, aligned)))
+
+    n_refits = len(congruences)
+    centred_squares = np.maximum(squares - sums**2 / n_refits, 0)
+    se = np.sqrt(inflation * centred_squares / (n_refits - 1))
+    return RefitSpread(
+        loadings_se=se[:, :-1],
+        psi_se=se[:, -1],
+        congruence=np.array(congruences),
+        aligned_congruence=np.array(aligned_congruences),
+    )
 
 
 def turn_onto(
     loadings: np.ndarray, covariance: np.ndarray, target: np.ndarray, target_covariance: np.ndarray, n_programs: int
 ) -> np.ndarray:
-    """Describe a model's loadings on the axes nearest to `target`. Programs can only change sign."""
-    aligned, free = loadings * np.where((loadings * target).sum(axis=0) < 0, -1, 1), np.s_[n_programs:]
+    """Describe a model's loadings, (p, K), on the axes nearest to `target`. Programs can only change sign."""
+    signs = np.where((loadings * target).sum(axis=0) < 0, -1, 1)
+    aligned = loadings * signs
     if loadings.shape[1] > n_programs:
         # Correlated factors are turned in their uncorrelated form, and then given the target's correlations.
-        root, own = linalg.root(target_covariance[free, free]), loadings[:, free] @ linalg.root(covariance[free, free])
-        aligned[:, free] = own @ orthogonal_procrustes(own, target[:, free] @ root)[0] @ np.linalg.inv(root)
+        free = np.s_[n_programs:]
+        target_root = linalg.root(target_covariance[free, free])
+        uncorrelated = loadings[:, free] @ linalg.root(covariance[free, free])
+        rotation, _ = orthogonal_procrustes(uncorrelated, target[:, free] @ target_root)
+        aligned[:, free] = uncorrelated @ rotation @ np.linalg.inv(target_root)
     return aligned
 
 
@@ -115,23 +151,28 @@ def congruence(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def matched_congruence(reference: np.ndarray, loadings: np.ndarray, n_programs: int) -> np.ndarray:
-    """Pair the free factors one to one, and each program with itself."""
+    """Pair the free factors one to one, and each program with itself. Give each pair's congruence, (K,)."""
     cosines = congruence(reference, loadings)
-    free = cosines[n_programs:, n_programs:]
-    return np.r_[np.diag(cosines)[:n_programs], free[linear_sum_assignment(free, maximize=True)]]
+    of_programs = np.diag(cosines)[:n_programs]
+    among_free = cosines[n_programs:, n_programs:]
+    rows, columns = linear_sum_assignment(among_free, maximize=True)
+    return np.concatenate([of_programs, among_free[rows, columns]])
 
 
 def stability(found: RefitSpread, inflation: float, factor_names: list[str]) -> pd.DataFrame:
-    """Estimate each factor's congruence with what unlimited donors would give.
+    """Estimate each factor's congruence with what unlimited donors would give."""
+    table = pd.DataFrame(index=pd.Index(factor_names, dtype=object, name="factor"))
+    table["stability"] = _widened(found.congruence, inflation)
+    table["aligned_stability"] = _widened(found.aligned_congruence, inflation)
+    table["least_congruence"] = found.congruence.min(axis=0)
+    table["stable"] = table["stability"] >= STABLE
+    return table
+
+
+def _widened(cosines: np.ndarray, inflation: float) -> np.ndarray:
+    """Pool the refits' cosines, (refits, K), into one for each factor.
 
     Jackknife refits share most of their data, so their angles to the fit are widened as their variance is.
     """
-
-    def widened(cosines: np.ndarray) -> np.ndarray:
-        return 1 / np.sqrt(1 + inflation * np.mean(1 / np.maximum(cosines, 1e-6) ** 2 - 1, axis=0))
-
-    table = pd.DataFrame(index=pd.Index(factor_names, dtype=object, name="factor"))
-    table["stability"] = widened(found.congruence)
-    table["aligned_stability"] = widened(found.aligned_congruence)
-    table["least_congruence"] = found.congruence.min(axis=0)
-    return table.assign(stable=table["stability"] >= STABLE)
+    squared_tangents = 1 / np.maximum(cosines, 1e-6) ** 2 - 1
+    return 1 / np.sqrt(1 + inflation * squared_tangents.mean(axis=0))

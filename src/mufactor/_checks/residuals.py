@@ -1,4 +1,4 @@
-"""One pass over some cells: their residuals on a bounded set of features, and sums for all features."""
+"""One pass over some cells: their residuals on a bounded set of features, and sums for all p features."""
 
 from __future__ import annotations
 
@@ -16,15 +16,21 @@ from .._posterior.prediction import Prediction
 from .._util import linalg
 from .._util.subsample import budget, pick
 
-MOST_ENTRIES, MOST_FEATURES = 2**24, 4096
-FEWEST_CELLS, MOST_CELLS = 1000, 20_000
+MOST_ENTRIES = 2**24
+MOST_FEATURES = 4096
+FEWEST_CELLS = 1000
+MOST_CELLS = 20_000
 OUTLIER = 3.0
+"""The size beyond which a residual is an outlier."""
+MOST_RESPONSE = 1.5
+"""A limit on how much more strongly than a Gaussian's a feature's residuals are taken to respond to η."""
+LEAST_FREE_SHARE = 0.05
 
 
 def choose_features(problem: Problem, size: int, rng: np.random.Generator) -> np.ndarray:
     """Choose up to `size` of the features that any cell has, equally from each modality."""
     present = np.flatnonzero(problem.present)
-    return pick(present, size, rng, problem.modality_of_feature)
+    return pick(present, size, rng, strata=problem.modality_of_feature)
 
 
 def enough_cells(n_features: int, entries: int = MOST_ENTRIES) -> int:
@@ -36,15 +42,17 @@ class FeatureSums(NamedTuple):
     """Over each feature's observed entries, with r the residual and m the left-out mean of η."""
 
     powers: np.ndarray
-    """Of r, from the 0th to the 4th."""
+    """Of r, from the 0th to the 4th, (5, p)."""
     outliers: np.ndarray
+    """(p,)."""
     trend: np.ndarray
-    """m, m², |r| and |r| m."""
+    """m, m², |r| and |r| m, (4, p)."""
     zeros: np.ndarray
-    """Observed, and expected."""
+    """Observed, and expected, (2, p)."""
     response: np.ndarray
-    """r times the gradient in η, and what that would be for a Gaussian. Randomised residuals respond less."""
+    """r times the gradient in η, and what that would be for a Gaussian, (2, p). Randomised residuals respond less."""
     leverage: np.ndarray
+    """(p,)."""
 
 
 class CellSums(NamedTuple):
@@ -60,7 +68,7 @@ class CellSums(NamedTuple):
 
 @dataclass
 class ResidualSample:
-    """The residuals of some cells."""
+    """The residuals of some cells. The matrices are (cells, features)."""
 
     features: np.ndarray
     """The features that the matrices cover."""
@@ -92,88 +100,174 @@ class ResidualSample:
         cls, posterior: Posterior, structure: Structure, rng: np.random.Generator, n_fitted: int | None = None
     ) -> ResidualSample:
         """Use all of the posterior's cells. `n_fitted` counts those of the fit, if these are only some of them."""
-        problem, hierarchy = posterior.problem, posterior.problem.hierarchy
+        problem = posterior.problem
         features = choose_features(problem, MOST_FEATURES, rng)
         loadings = posterior.parameters.loadings[:, : structure.n_varying].astype(np.float32)
-        errors = _own_errors(posterior, structure.n_varying, rng)
-        work = partial(_of_tile, features, loadings, errors, int(rng.integers(2**32)))
-        of_features, *pieces = posterior.total(work)
-        of_cells, seen, residuals, absorbed = (problem.blocks.per_cell(own, problem.n_cells) for own in pieces)
-        response, gaussian = of_features.response[:, features]
-        absorbed *= np.clip(response / np.maximum(gaussian, 1e-12), 0, 1.5).astype(np.float32)
+        errors = _draw_cell_errors(posterior, structure.n_varying, rng)
+        seed = int(rng.integers(2**32))
+        tiles = posterior.total(partial(_of_tile, features=features, loadings=loadings, errors=errors, seed=seed))
+        cell_sums = problem.blocks.per_cell(tiles.cell_sums, problem.n_cells)
+        seen = problem.blocks.per_cell(tiles.seen, problem.n_cells)
+        residuals = problem.blocks.per_cell(tiles.residuals, problem.n_cells)
+        absorbed = problem.blocks.per_cell(tiles.absorbed, problem.n_cells)
+
+        # Residuals that respond less to η lose less to the scores.
+        response, gaussian_response = tiles.of_features.response[:, features]
+        absorbed *= np.clip(response / np.maximum(gaussian_response, 1e-12), 0, MOST_RESPONSE).astype(np.float32)
         norms = np.sqrt(_sum_squares(residuals) + _sum_squares(absorbed))
-        for part in (residuals, absorbed):
-            part *= (np.sqrt(seen.sum(axis=0)) / np.maximum(norms, 1e-12)).astype(np.float32)
-        n_varying = (~problem.of_samples).sum()
-        spent = (hierarchy.n_samples + n_varying + structure.n_factors) / (n_fitted or problem.n_cells)
-        cells = CellSums(*of_cells.transpose(1, 0, 2))
-        return cls(features, seen, residuals, absorbed, max(1 - float(spent), 0.05), of_features, cells)
+        to_unit_spread = (np.sqrt(seen.sum(axis=0)) / np.maximum(norms, 1e-12)).astype(np.float32)
+        residuals *= to_unit_spread
+        absorbed *= to_unit_spread
+
+        n_cell_covariates = (~problem.of_samples).sum()
+        n_spent = problem.hierarchy.n_samples + n_cell_covariates + structure.n_factors
+        spent_share = float(n_spent / (n_fitted or problem.n_cells))
+        return cls(
+            features=features,
+            seen=seen,
+            residuals=residuals,
+            absorbed=absorbed,
+            free_share=max(1 - spent_share, LEAST_FREE_SHARE),
+            of_features=tiles.of_features,
+            of_cells=CellSums._make(cell_sums.transpose(1, 0, 2)),
+        )
+
+
+class _TileResiduals(NamedTuple):
+    """What tiles of cells give. When these are added, the sums add up and the lists, of an array a tile, are joined."""
+
+    of_features: FeatureSums
+    cell_sums: list[np.ndarray]
+    """(cells, fields of `CellSums`, modalities)."""
+    seen: list[np.ndarray]
+    residuals: list[np.ndarray]
+    absorbed: list[np.ndarray]
+
+
+class _ModalityResiduals(NamedTuple):
+    """What one modality gives in one tile. The matrices cover all of its features."""
+
+    of_features: FeatureSums
+    of_cells: CellSums
+    seen: np.ndarray
+    residuals: np.ndarray
+    root_weight: np.ndarray
 
 
 def _sum_squares(values: np.ndarray) -> np.ndarray:
     return np.einsum("np,np->p", values, values)
 
 
-def _own_errors(posterior: Posterior, n_varying: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw each cell's error given its sample's effects. The error that a sample shares cancels in η."""
-    root = np.linalg.cholesky(linalg.unpack(posterior.own_covariance.T)[:, :n_varying, :n_varying].astype(float))
-    root = root if posterior.own_index is None else root[posterior.own_index]
-    return np.einsum("nkl,nl->nk", root, rng.standard_normal(root.shape[:2])).astype(np.float32)
+def _draw_cell_errors(posterior: Posterior, n_varying: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw each cell's error given its sample's effects, (cells, n_varying). What a sample shares cancels in η."""
+    covariances = linalg.unpack(posterior.own_covariance.T)[:, :n_varying, :n_varying]
+    roots = np.linalg.cholesky(covariances.astype(float))
+    if posterior.own_index is not None:
+        roots = roots[posterior.own_index]
+    noise = rng.standard_normal((len(roots), n_varying))
+    return np.einsum("nkl,nl->nk", roots, noise).astype(np.float32)
 
 
 def _of_tile(
-    features: np.ndarray, loadings: np.ndarray, errors: np.ndarray, seed: int, predictions: list[Prediction]
-) -> tuple[FeatureSums, list[np.ndarray], list[np.ndarray], list[np.ndarray], list[np.ndarray]]:
-    of_features, of_cells, *matrices = zip(*(_of_modality(own, seed) for own in predictions), strict=True)
-    seen, residuals, root_weight = (
-        np.hstack(parts) if len(features) == len(loadings) else np.hstack(parts)[:, features] for parts in matrices
-    )
+    predictions: list[Prediction], *, features: np.ndarray, loadings: np.ndarray, errors: np.ndarray, seed: int
+) -> _TileResiduals:
+    """Join the modalities of one tile of cells, and keep `features` in the matrices."""
+    modalities = [_of_modality(prediction, seed) for prediction in predictions]
+    # A slice saves a copy of each matrix.
+    columns = np.s_[:] if len(features) == len(loadings) else features
+    seen = np.hstack([modality.seen for modality in modalities])[:, columns]
+    residuals = np.hstack([modality.residuals for modality in modalities])[:, columns]
+    root_weight = np.hstack([modality.root_weight for modality in modalities])[:, columns]
     absorbed = root_weight * (errors[predictions[0].cells] @ loadings[features].T)
-    sums = FeatureSums(*(np.concatenate(parts, axis=-1, dtype=float) for parts in zip(*of_features, strict=True)))
-    return sums, [np.stack(of_cells, axis=2)], [seen], [residuals], [absorbed]
+
+    feature_sums = {}
+    for name in FeatureSums._fields:
+        pieces = [getattr(modality.of_features, name) for modality in modalities]
+        feature_sums[name] = np.concatenate(pieces, axis=-1, dtype=float)
+    cell_sums = np.stack([np.column_stack(modality.of_cells) for modality in modalities], axis=2)
+    return _TileResiduals(
+        of_features=FeatureSums(**feature_sums),
+        cell_sums=[cell_sums],
+        seen=[seen],
+        residuals=[residuals],
+        absorbed=[absorbed],
+    )
 
 
-def _of_modality(
-    prediction: Prediction, seed: int
-) -> tuple[FeatureSums, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _of_modality(prediction: Prediction, seed: int) -> _ModalityResiduals:
     seen = ~np.isnan(prediction.values)
+    is_complete = seen.all()
 
     def observed(values: np.ndarray) -> np.ndarray:
-        return (values if seen.all() else np.where(seen, values, 0)).astype(np.float32)
+        """Put zero where nothing was seen."""
+        return (values if is_complete else np.where(seen, values, 0)).astype(np.float32)
 
-    def by_feature(*terms: np.ndarray) -> np.ndarray:
-        return np.stack([np.ones(len(seen), np.float32) @ term for term in terms])
+    ones = seen.astype(np.float32)
+    residuals = observed(prediction.residuals(seed))
+    fitted = observed(prediction.left_out[0])
+    leverage = observed(prediction.leverage)
+    root_weight = np.sqrt(observed(prediction.sites.weight))
+    gradient = observed(prediction.sites.gradient)
+    squares = residuals**2
+    sizes = np.abs(residuals)
+    outliers = (sizes > OUTLIER).astype(np.float32)
+    root_free = np.sqrt(1 - leverage)
+    is_zero, zero_chance = _zeros(prediction)
+    zeros = observed(is_zero)
 
-    residuals, fitted = observed(prediction.residuals(seed)), observed(prediction.left_out[0])
-    leverage, root_weight = observed(prediction.leverage), np.sqrt(observed(prediction.sites.weight))
-    ones, squares, sizes, kept = seen.astype(np.float32), residuals**2, np.abs(residuals), np.sqrt(1 - leverage)
-    outliers, (is_zero, chance) = (sizes > OUTLIER).astype(np.float32), map(observed, _zeros(prediction))
     of_features = FeatureSums(
-        by_feature(ones, residuals, squares, squares * residuals, squares * squares),
-        by_feature(outliers)[0],
-        by_feature(fitted, fitted * fitted, sizes, sizes * fitted),
-        by_feature(is_zero, chance),
-        by_feature(residuals * observed(prediction.sites.gradient), root_weight * kept),
-        by_feature(leverage)[0],
+        powers=_stacked_column_sums([ones, residuals, squares, squares * residuals, squares * squares]),
+        outliers=_column_sums(outliers),
+        trend=_stacked_column_sums([fitted, fitted * fitted, sizes, sizes * fitted]),
+        zeros=_stacked_column_sums([zeros, observed(zero_chance)]),
+        response=_stacked_column_sums([residuals * gradient, root_weight * root_free]),
+        leverage=_column_sums(leverage),
     )
-    terms = ones, residuals, squares, outliers, observed(prediction.values), ones - is_zero
-    of_cells = np.column_stack([term @ np.ones(seen.shape[1], np.float32) for term in terms])
-    return of_features, of_cells, seen, residuals * kept, root_weight
+    of_cells = CellSums(
+        n_values=_row_sums(ones),
+        residuals=_row_sums(residuals),
+        squares=_row_sums(squares),
+        outliers=_row_sums(outliers),
+        total=_row_sums(observed(prediction.values)),
+        detected=_row_sums(ones - zeros),
+    )
+    return _ModalityResiduals(
+        of_features=of_features, of_cells=of_cells, seen=seen, residuals=residuals * root_free, root_weight=root_weight
+    )
+
+
+def _column_sums(matrix: np.ndarray) -> np.ndarray:
+    # BLAS sums faster than NumPy.
+    return np.ones(len(matrix), np.float32) @ matrix
+
+
+def _stacked_column_sums(matrices: list[np.ndarray]) -> np.ndarray:
+    return np.stack([_column_sums(matrix) for matrix in matrices])
+
+
+def _row_sums(matrix: np.ndarray) -> np.ndarray:
+    return matrix @ np.ones(matrix.shape[1], np.float32)
 
 
 def zero_of(modality: Modality) -> np.ndarray:
     """Standardise each feature's zero. A minimum that many values share is what scaling made of zero."""
-    ranges, zero = modality.ranges, np.zeros(len(modality.center))
+    ranges = modality.ranges
+    zero = np.zeros(len(modality.center))
     if ranges is not None and not modality.family.is_discrete:
-        zero = np.where(ranges.at_minimum > np.maximum(ranges.count / 100, 2), ranges.minimum, 0)
+        # Many is over 1% of the values, and over two.
+        is_shared = ranges.at_minimum > np.maximum(ranges.count / 100, 2)
+        zero = np.where(is_shared, ranges.minimum, 0)
     return (zero - modality.center) / modality.scale
 
 
 def _zeros(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
     """Find the entries that are zero, and each entry's chance of that."""
-    modality, values = prediction.modality, prediction.values
-    is_zero = values == zero_of(modality)
-    if modality.family.link is Link.LOG:
-        return is_zero, prediction.cdf(np.zeros_like(values))[1]
-    # A binary feature's intercept, or a limit of detection, leaves no room for an excess.
-    return is_zero, is_zero & modality.family.matches_zeros
+    family = prediction.modality.family
+    is_zero = prediction.values == zero_of(prediction.modality)
+    if family.link is Link.LOG:
+        _, at_most_zero = prediction.cdf(np.zeros_like(prediction.values))
+        return is_zero, at_most_zero
+    if family.matches_zeros:
+        # A binary feature's intercept, or a limit of detection, leaves no room for an excess.
+        return is_zero, is_zero
+    return is_zero, np.zeros_like(is_zero)
