@@ -15,7 +15,7 @@ from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.stateful_transforms import stateful_eval
 
-from .labels import as_categorical, as_variable
+from .labels import as_categorical, as_names, as_variable
 from .messages import listing, unknown
 
 FUNCTIONS = frozenset(
@@ -35,13 +35,16 @@ def parse(formula: str) -> Any:
     if not isinstance(parsed, formulaic.SimpleFormula):
         raise ValueError(f"A formula is text with one side, such as '~ batch + age', not {formula!r}.")
     for term in parsed:
-        term_columns(term)
+        term_columns(term)  # Raises for anything that isn't allowed.
     return parsed
 
 
 def columns_of(formula: str) -> list[str]:
     """Name the columns that a formula reads."""
-    return list(dict.fromkeys(name for term in parse(formula) for name in term_columns(term)))
+    names = []
+    for term in parse(formula):
+        names += term_columns(term)
+    return as_names(names)
 
 
 def term_columns(term: Any) -> list[str]:
@@ -51,6 +54,7 @@ def term_columns(term: Any) -> list[str]:
         if factor.eval_method is Factor.EvalMethod.LOOKUP:
             names.append(factor.expr)
         elif factor.eval_method is Factor.EvalMethod.PYTHON:
+            # Names in backticks aren't Python, and are parsed under an alias.
             aliases: dict[str, str] = {}
             tree = ast.parse(sanitize_variable_names(factor.expr, {}, aliases), mode="eval")
             names += [aliases.get(name, name) for name in _checked_names(tree.body, factor.expr)]
@@ -58,6 +62,7 @@ def term_columns(term: Any) -> list[str]:
 
 
 def _checked_names(node: ast.AST, text: str) -> list[str]:
+    """Name the columns in an expression, and refuse whatever else could be run. `text` is for messages."""
     if isinstance(node, ast.Name):
         return [node.id]
     if isinstance(node, ast.Constant):
@@ -68,7 +73,10 @@ def _checked_names(node: ast.AST, text: str) -> list[str]:
         children = list(ast.iter_child_nodes(node))
     else:
         raise ValueError(f"{text!r} isn't allowed in a formula. Use columns, arithmetic and {sorted(FUNCTIONS)}.")
-    names = [name for child in children for name in _checked_names(child, text)]
+    names = []
+    for child in children:
+        names += _checked_names(child, text)
+    # A few characters of constants, such as 9**9**9, could use up all time or memory.
     if not names and isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow | ast.Mult):
         raise ValueError(f"{text!r} multiplies constants. Write the number itself.")
     return names
@@ -81,7 +89,8 @@ def tidy_table(formula: str, table: pd.DataFrame, categorical: tuple[str, ...] =
         if name not in table:
             raise KeyError(unknown("column", name, table.columns))
         values = table[name]
-        if n_missing := int(values.isna().sum()):
+        n_missing = int(values.isna().sum())
+        if n_missing:
             raise ValueError(f"Column {name!r} is missing for {n_missing} cells. Fill it in, or leave those cells out.")
         columns[name] = as_categorical(values, keep_order=True) if name in categorical else as_variable(values)
     return pd.DataFrame(columns, index=pd.RangeIndex(len(table)))
@@ -109,16 +118,21 @@ def _check_levels(spec: formulaic.ModelSpec, table: pd.DataFrame) -> None:
             _, state = spec.encoder_state.get(factor.expr, (None, {}))
             if "categories" not in state:
                 continue
-            if factor.eval_method is Factor.EvalMethod.LOOKUP:
-                values = table[factor.expr]
-            else:
-                names = {**TRANSFORMS, **dict(table.items())}
-                values = stateful_eval(factor.expr, names, None, dict(spec.transform_state), spec)
-            if unseen := set(pd.unique(np.asarray(values))) - set(state["categories"]):
+            values = np.asarray(_evaluate(factor, spec, table))
+            unseen = set(pd.unique(values)) - set(state["categories"])
+            if unseen:
                 raise ValueError(
                     f"The covariates have levels that the fit never saw: {listing(sorted(unseen))}. "
                     "Their effects are unknown. Recode them, or fit with these cells included."
                 )
+
+
+def _evaluate(factor: Factor, spec: formulaic.ModelSpec, table: pd.DataFrame) -> Any:
+    """Find the values of one factor of a term, before they are encoded."""
+    if factor.eval_method is Factor.EvalMethod.LOOKUP:
+        return table[factor.expr]
+    namespace = {**TRANSFORMS, **dict(table.items())}
+    return stateful_eval(factor.expr, namespace, metadata=None, state=dict(spec.transform_state), spec=spec)
 
 
 @dataclass(frozen=True)
@@ -132,22 +146,29 @@ class Encoder:
     def learn(cls, formula: str, table: pd.DataFrame) -> Encoder:
         tidy = tidy_table(formula, table)
         spec = model_matrix(_with_intercept(formula), tidy).model_spec
+        levels = {}
+        for expression, (_, encoding) in spec.encoder_state.items():
+            if "categories" in encoding:
+                levels[expression] = encoding["categories"]
         state = {
             "categorical": tuple(tidy.select_dtypes("category")),
             "transforms": spec.transform_state,
-            "levels": {key: own["categories"] for key, (_, own) in spec.encoder_state.items() if "categories" in own},
+            "levels": levels,
         }
         return cls(formula, repr(_plain(state)))
 
     def encode(self, table: pd.DataFrame) -> pd.DataFrame:
         """Make the design's columns, without the intercept."""
         state = ast.literal_eval(self.state)
-        levels = {key: (Factor.Kind.CATEGORICAL, {"categories": value}) for key, value in state["levels"].items()}
+        encoder_state = {}
+        for expression, levels in state["levels"].items():
+            encoder_state[expression] = (Factor.Kind.CATEGORICAL, {"categories": levels})
         spec = formulaic.ModelSpec(
-            formula=_with_intercept(self.formula), transform_state=state["transforms"], encoder_state=levels
+            formula=_with_intercept(self.formula), transform_state=state["transforms"], encoder_state=encoder_state
         )
-        tidy = tidy_table(self.formula, table, tuple(state["categorical"]))
-        if changed := set(tidy.select_dtypes("category")) - set(state["categorical"]):
+        tidy = tidy_table(self.formula, table, categorical=tuple(state["categorical"]))
+        changed = set(tidy.select_dtypes("category")) - set(state["categorical"])
+        if changed:
             raise ValueError(f"{listing(changed)} held numbers in the fit, but holds labels here.")
         return pd.DataFrame(model_matrix(spec, tidy)).iloc[:, 1:].astype(float)
 
@@ -158,6 +179,7 @@ def _with_intercept(formula: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """Convert to the built-in types whose `repr` is a literal."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | np.ndarray | pd.Index):

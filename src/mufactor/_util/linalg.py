@@ -5,9 +5,15 @@ from __future__ import annotations
 import math
 from functools import cache
 
+import numba
 import numpy as np
 
 from .compiled import vectorised_kernel
+
+LANES = 64
+"""How many matrices are eliminated side by side."""
+FEW_USES = 4
+"""For no more products than this, forming the rows' outer products doesn't pay."""
 
 
 @cache
@@ -19,10 +25,11 @@ def triangle(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def positions(size: int) -> np.ndarray:
-    """Packed position of each entry of the full matrix."""
+    """Packed position of each entry of the full matrix, (size, size)."""
     rows, columns = triangle(size)
     index = np.empty((size, size), dtype=np.intp)
-    index[rows, columns] = index[columns, rows] = np.arange(len(rows))
+    index[rows, columns] = np.arange(len(rows))
+    index[columns, rows] = np.arange(len(rows))
     return index
 
 
@@ -50,39 +57,46 @@ def unpack(packed: np.ndarray) -> np.ndarray:
 
 
 def outer(vectors: np.ndarray) -> np.ndarray:
-    """Packed outer product of each row of `vectors` (n, d) with itself."""
+    """Packed outer product of each row of `vectors` with itself: (n, d) to (d (d + 1) / 2, n)."""
+    n_vectors, size = vectors.shape
     columns = np.ascontiguousarray(vectors.T)
-    out = np.empty((len(triangle(len(columns))[0]), len(vectors)), vectors.dtype)
-    for i, column in enumerate(columns):
-        np.multiply(columns[: i + 1], column, out=out[i * (i + 1) // 2 : (i + 1) * (i + 2) // 2])
-    return out
+    packed = np.empty((size * (size + 1) // 2, n_vectors), vectors.dtype)
+    for row in range(size):
+        start = row * (row + 1) // 2
+        np.multiply(columns[: row + 1], columns[row], out=packed[start : start + row + 1])
+    return packed
 
 
 def invert(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Inverses and log-determinants of positive-definite matrices."""
+    """Packed inverses, and log-determinants (n,), of positive-definite matrices."""
+    size = order(packed)
     work = np.array(packed, dtype=np.float64, order="C")
-    log_det = _sweep(work, order(packed), order(packed), True)
+    log_det = _sweep(work, size=size, n_pivots=size, invert=True)
     return np.negative(work, out=work), log_det
 
 
 def solve_packed(packed: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Solve each positive-definite system for its column of `right` (d, n)."""
-    work = np.concatenate(
-        [packed, right, np.zeros((1, right.shape[1]))], out=np.empty((len(packed) + len(right) + 1, right.shape[1]))
-    )
-    _sweep(work, len(right) + 1, len(right), False)
-    return work[len(packed) : -1]
+    size, n_systems = right.shape
+    # Each matrix gets its right-hand side as one more row, which ends in a zero on the diagonal.
+    last_row = slice(len(packed), len(packed) + size)
+    bordered = np.empty((len(packed) + size + 1, n_systems))
+    bordered[: len(packed)] = packed
+    bordered[last_row] = right
+    bordered[-1] = 0
+    _sweep(bordered, size=size + 1, n_pivots=size, invert=False)
+    return bordered[last_row]
 
 
 class RowProducts:
-    """Weighted Gram matrices and quadratic forms of a fixed matrix's rows.
+    """Weighted Gram matrices and quadratic forms of the rows of a fixed matrix (p, d).
 
     Many at once are one matrix product against the rows' packed outer products. A few are cheaper without them.
     """
 
     def __init__(self, rows: np.ndarray, n_uses: int) -> None:
         self.rows = rows
-        self.outer = outer(rows) if n_uses > 4 else None
+        self.outer = outer(rows) if n_uses > FEW_USES else None
 
     def grams(self, weights: np.ndarray) -> np.ndarray:
         """`Σ_p weights[n, p] row_p row_p'`, as (n, d, d)."""
@@ -94,7 +108,8 @@ class RowProducts:
         """`row_p' matrices[n] row_p`, as (n, p)."""
         if self.outer is None:
             return np.einsum("npk,pk->np", self.rows @ matrices, self.rows)
-        return (pack(symmetric(matrices)) * multiplicity(self.rows.shape[1])).T @ self.outer
+        packed = pack(symmetric(matrices)) * multiplicity(self.rows.shape[1])
+        return packed.T @ self.outer
 
 
 def symmetric(matrices: np.ndarray) -> np.ndarray:
@@ -105,7 +120,14 @@ def symmetric(matrices: np.ndarray) -> np.ndarray:
 def root(matrices: np.ndarray) -> np.ndarray:
     """Symmetric square root of positive semi-definite matrices."""
     values, vectors = np.linalg.eigh(matrices)
-    return (vectors * np.sqrt(np.maximum(values, 0))[..., None, :]) @ vectors.mT
+    roots = np.sqrt(np.maximum(values, 0))
+    return (vectors * roots[..., None, :]) @ vectors.mT
+
+
+@numba.njit(inline="always")
+def _position(row: int, column: int) -> int:
+    """Packed position of an entry on either side of the diagonal."""
+    return max(row, column) * (max(row, column) + 1) // 2 + min(row, column)
 
 
 @vectorised_kernel
@@ -115,37 +137,42 @@ def _sweep(packed: np.ndarray, size: int, n_pivots: int, invert: bool) -> np.nda
     Each column of `packed` is one matrix, so the inner loops run across matrices and vectorise. With `invert`,
     the pivots' block becomes minus its inverse. Either way, the rows after it become the solutions.
     """
-    lanes = 64
-    log_det = np.zeros(packed.shape[1])
-    work, pivot_row, scaled = np.empty((len(packed), lanes)), np.empty((size, lanes)), np.empty((size, lanes))
-    for first in range(0, packed.shape[1], lanes):
-        n = min(lanes, packed.shape[1] - first)
-        for entry in range(len(packed)):
-            source = packed[entry, first : first + n]
-            for lane in range(n):
+    n_entries, n_matrices = packed.shape
+    log_det = np.zeros(n_matrices)
+    work = np.empty((n_entries, LANES))
+    pivot_row = np.empty((size, LANES))
+    scaled_row = np.empty((size, LANES))
+    for first in range(0, n_matrices, LANES):
+        n_lanes = min(LANES, n_matrices - first)
+        for entry in range(n_entries):
+            source = packed[entry, first : first + n_lanes]
+            for lane in range(n_lanes):
                 work[entry, lane] = source[lane]
-        for k in range(n_pivots):
-            diagonal = k * (k + 3) // 2
-            for i in range(size):
-                entry = max(i, k) * (max(i, k) + 1) // 2 + min(i, k)
-                for lane in range(n):
-                    pivot_row[i, lane] = work[entry, lane]
-                    scaled[i, lane] = work[entry, lane] / work[diagonal, lane]
-            for i in range(0 if invert else k + 1, size):
-                for j in range(i + 1):
-                    entry = i * (i + 1) // 2 + j
-                    for lane in range(n):
-                        work[entry, lane] -= scaled[i, lane] * pivot_row[j, lane]
-            for i in range(size):
-                entry = max(i, k) * (max(i, k) + 1) // 2 + min(i, k)
-                for lane in range(n):
-                    work[entry, lane] = scaled[i, lane]
-            for lane in range(n):
-                work[diagonal, lane] = -1 / pivot_row[k, lane]
-                log_det[first + lane] += np.log(pivot_row[k, lane])
-        for entry in range(len(packed)):
-            target = packed[entry, first : first + n]
-            for lane in range(n):
+
+        for pivot in range(n_pivots):
+            diagonal = pivot * (pivot + 3) // 2
+            for row in range(size):
+                entry = _position(row, pivot)
+                for lane in range(n_lanes):
+                    pivot_row[row, lane] = work[entry, lane]
+                    scaled_row[row, lane] = work[entry, lane] / work[diagonal, lane]
+            # Solving needs only the rows after the pivot.
+            for row in range(0 if invert else pivot + 1, size):
+                for column in range(row + 1):
+                    entry = row * (row + 1) // 2 + column
+                    for lane in range(n_lanes):
+                        work[entry, lane] -= scaled_row[row, lane] * pivot_row[column, lane]
+            for row in range(size):
+                entry = _position(row, pivot)
+                for lane in range(n_lanes):
+                    work[entry, lane] = scaled_row[row, lane]
+            for lane in range(n_lanes):
+                work[diagonal, lane] = -1 / pivot_row[pivot, lane]
+                log_det[first + lane] += np.log(pivot_row[pivot, lane])
+
+        for entry in range(n_entries):
+            target = packed[entry, first : first + n_lanes]
+            for lane in range(n_lanes):
                 target[lane] = work[entry, lane]
     return log_det
 
@@ -153,10 +180,12 @@ def _sweep(packed: np.ndarray, size: int, n_pivots: int, invert: bool) -> np.nda
 def dependent_columns(matrix: np.ndarray) -> list[int]:
     """Find the first set of linearly dependent columns, or none."""
     norms = np.linalg.norm(matrix, axis=0)
-    triangle = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
-    small = np.flatnonzero(np.abs(np.diag(triangle)) < 1e-7)
-    last = int(small[0]) if len(small) else len(triangle)
-    if last == matrix.shape[1]:
+    upper = np.asarray(np.linalg.qr(matrix / np.where(norms > 0, norms, 1), mode="r"))
+    # The diagonal holds each column's distance from those before it. With too few rows it ends early.
+    redundant = np.flatnonzero(np.abs(np.diag(upper)) < 1e-7)
+    column = int(redundant[0]) if len(redundant) else len(upper)
+    if column == matrix.shape[1]:
         return []
-    weights = np.linalg.solve(triangle[:last, :last], triangle[:last, last])
-    return [*np.flatnonzero(np.abs(weights) > 1e-6).tolist(), last]
+    weights = np.linalg.solve(upper[:column, :column], upper[:column, column])
+    made_of = np.flatnonzero(np.abs(weights) > 1e-6).tolist()
+    return [*made_of, column]

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial, reduce
+from functools import cache
 from threading import Lock
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
+
+THREADED_ENTRIES = 2**20
+"""A product with a smaller matrix isn't worth sharing among threads."""
 
 
 @cache
@@ -69,31 +72,41 @@ def _pool(n_workers: int) -> Iterator[ThreadPoolExecutor]:
 
 def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right`, with the columns of a large `right` shared among the threads."""
-    pieces = np.array_split(right, n_threads() if right.size > 2**20 else 1, axis=1)
+    n_pieces = n_threads() if right.size > THREADED_ENTRIES else 1
+    pieces = np.array_split(right, n_pieces, axis=1)
     return np.hstack(total(lambda piece: [left @ piece], pieces))
 
 
 def total(work: Callable[[Any], Any], pieces: Sequence[Any], *, worthwhile: bool = True) -> Any:
-    """Add up `work(piece)` over the pieces, in their order."""
-    if len(pieces) == 1 or not worthwhile or _is_worker.get() or (n_workers := n_threads()) == 1:
-        return _accumulate(map(work, pieces))
+    """Add up `work(piece)` over the pieces, in their order. Work that is already in a thread starts no more."""
+    wants_threads = worthwhile and len(pieces) != 1 and not _is_worker.get()
+    n_workers = n_threads() if wants_threads else 1
+    if n_workers == 1:
+        return _accumulate(work(piece) for piece in pieces)
     with _pool(n_workers) as pool:
         return _accumulate(pool.map(work, pieces))
 
 
 def _accumulate(results: Iterator[Any]) -> Any:
+    summed = add(next(results), next(results, None))
     # After the first sum the arrays are our own, and allocating a large one afresh costs more than adding to it.
-    return reduce(partial(add, in_place=True), results, add(next(results), next(results, None)))
+    for result in results:
+        summed = add(summed, result, in_place=True)
+    return summed
 
 
 def add(first: Any, second: Any, *, in_place: bool = False) -> Any:
-    """Add two results: tuples and dicts by element, lists end to end, and arrays in float64."""
-    if first is None or second is None:
-        return second if first is None else first
+    """Add two results: tuples and dicts by element, lists end to end, and arrays in float64. `None` adds nothing."""
+    if first is None:
+        return second
+    if second is None:
+        return first
     if isinstance(first, dict):
         return {key: add(first.get(key), second.get(key), in_place=in_place) for key in first | second}
     if isinstance(first, tuple):
-        return getattr(type(first), "_make", tuple)(map(partial(add, in_place=in_place), first, second))
+        sums = [add(left, right, in_place=in_place) for left, right in zip(first, second, strict=True)]
+        is_named = hasattr(first, "_fields")
+        return type(first)(*sums) if is_named else tuple(sums)
     if isinstance(first, np.ndarray):
         reuse = in_place and first.dtype == np.float64 and first.shape == np.shape(second)
         return np.add(first, second, dtype=np.float64, out=first if reuse else None)
