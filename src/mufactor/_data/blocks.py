@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,10 +12,16 @@ import numpy as np
 
 from .._util import parallel
 from . import matrices
-from .source import Block, Source, part_reader
+from .source import Block, Source, read_part
 
 BLOCK_ENTRIES = 2**24
+"""About how many values a block holds, within the limits on its cells."""
+FEWEST_BLOCK_CELLS = 64
+MOST_BLOCK_CELLS = 16384
 CACHED_ENTRIES = 2**25
+"""The first blocks are kept from one pass to the next, up to this many values."""
+THREADED_ENTRIES = 2**18
+"""Smaller data aren't cut up for the sake of threads."""
 
 
 @dataclass
@@ -36,18 +43,20 @@ class Blocks:
     def sorted_by(self, key: np.ndarray) -> Blocks:
         """Bring cells with equal keys together, where the order of reading is free."""
         order = np.argsort(key[self.cells], kind="stable")
-        if not self.in_memory or (np.diff(order) > 0).all():
+        is_sorted = (np.diff(order) > 0).all()
+        if is_sorted or not self.in_memory:
             return self
         return Blocks(self.sources, self.cells[order])
 
     def per_cell(self, pieces: list[np.ndarray], n_cells: int) -> np.ndarray:
-        """Put the blocks' rows back in the order of the cells. The list is emptied."""
+        """Put the blocks' rows back in the order of the cells. The list is emptied, to free each piece once copied."""
         out = np.zeros((n_cells, *pieces[0].shape[1:]), pieces[0].dtype)
         stop = len(self.cells)
         while pieces:
             piece = pieces.pop()
-            out[self.cells[stop - len(piece) : stop]] = piece
-            stop -= len(piece)
+            start = stop - len(piece)
+            out[self.cells[start:stop]] = piece
+            stop = start
         return out
 
     def total(self, work: Callable[..., Any], *per_cell: np.ndarray) -> Any:
@@ -59,7 +68,9 @@ class Blocks:
 
         def run(index: int) -> Any:
             cells = self.pieces[index]
-            return work(self._read(index), *(matrices.take_rows(values, cells) for values in per_cell))
+            block = self._read(index)
+            rows = [matrices.take_rows(values, cells) for values in per_cell]
+            return work(block, *rows)
 
         return parallel.total(run, range(len(self.pieces)))
 
@@ -67,21 +78,25 @@ class Blocks:
     def pieces(self) -> list[np.ndarray]:
         """The cells of each block."""
         n_cells = len(self.cells)
-        n_blocks = -(-n_cells // int(np.clip(BLOCK_ENTRIES / self.entries_per_cell, 64, 16384)))
+        most_cells = int(np.clip(BLOCK_ENTRIES / self.entries_per_cell, FEWEST_BLOCK_CELLS, MOST_BLOCK_CELLS))
+        n_blocks = math.ceil(n_cells / most_cells)
         for source in self.sources:
             if source.is_dask:
                 from .dask import pieces_along_chunks
 
-                return pieces_along_chunks(source, self.cells, -(-n_cells // n_blocks))
-        if n_cells * sum(source.n_features for source in self.sources) > 2**18:
-            n_blocks += -n_blocks % parallel.n_threads()
+                return pieces_along_chunks(source, self.cells, block_size=math.ceil(n_cells / n_blocks))
+        n_features = sum(source.n_features for source in self.sources)
+        if n_cells * n_features > THREADED_ENTRIES:
+            # Give all threads equally many.
+            n_threads = parallel.n_threads()
+            n_blocks = math.ceil(n_blocks / n_threads) * n_threads
         return np.array_split(self.cells, min(n_blocks, n_cells))
 
     def _read(self, index: int) -> Block:
         if index in self._cache:
             return self._cache[index]
-        cells = self.pieces[index]
-        block = [part_reader(source, cells)(source.matrix, source.rows[cells]) for source in self.sources]
-        if sum(map(len, self.pieces[: index + 1])) * self.entries_per_cell <= CACHED_ENTRIES:
+        block = [read_part(source, self.pieces[index]) for source in self.sources]
+        n_cells_so_far = sum(len(cells) for cells in self.pieces[: index + 1])
+        if n_cells_so_far * self.entries_per_cell <= CACHED_ENTRIES:
             self._cache[index] = block
         return block

@@ -14,17 +14,23 @@ from scipy import sparse
 
 from .._util import parallel
 from . import matrices
-from .source import Part, Source, part_reader
+from .source import Part, Source, part_reader, read_part
 
 FAN_IN = 4
+"""How many results one task adds up."""
 
 
 def pieces_along_chunks(source: Source, cells: np.ndarray, block_size: int) -> list[np.ndarray]:
     """Cut the cells into blocks of up to about `block_size`, at this source's chunk boundaries where possible."""
+    # A cell that lacks the modality, or whose row is out of order, stays with the cells before it.
     rows = np.maximum.accumulate(source.rows[cells])
-    chunk = np.searchsorted(np.cumsum(source.matrix.chunks[0]), rows, side="right")
-    runs = np.split(cells, np.flatnonzero(np.diff(chunk)) + 1)
-    return [piece for run in runs for piece in np.array_split(run, max(round(len(run) / block_size), 1))]
+    chunk_of_cell = np.searchsorted(np.cumsum(source.matrix.chunks[0]), rows, side="right")
+    boundaries = np.flatnonzero(np.diff(chunk_of_cell)) + 1
+    pieces = []
+    for in_chunk in np.split(cells, boundaries):
+        n_pieces = max(round(len(in_chunk) / block_size), 1)
+        pieces += np.array_split(in_chunk, n_pieces)
+    return pieces
 
 
 def total(
@@ -32,11 +38,12 @@ def total(
 ) -> Any:
     """Add up `work(block, *rows of per_cell)` on the active scheduler."""
     shared_work = _literal(work)
-    parts = [_parts(source, pieces) for source in sources]
-    results = [
-        dask.delayed(_run)(shared_work, list(block), _literal([values[cells] for values in per_cell]))
-        for cells, block in zip(pieces, zip(*parts, strict=True), strict=True)
-    ]
+    parts_of_sources = [_parts(source, pieces) for source in sources]
+    results = []
+    for index, cells in enumerate(pieces):
+        block = [parts[index] for parts in parts_of_sources]
+        rows = [values[cells] for values in per_cell]
+        results.append(dask.delayed(_run)(shared_work, block, _literal(rows)))
     while len(results) > 1:
         results = [dask.delayed(_add)(results[first : first + FAN_IN]) for first in range(0, len(results), FAN_IN)]
     # The graph holds the cells' current scores, which change with every pass and so can't stay on the workers.
@@ -56,41 +63,53 @@ def _literal(value: Any) -> Delayed:
 
 
 def _parts(source: Source, pieces: list[np.ndarray]) -> list[Delayed]:
+    """Make a task for each piece, which gives its `Part` of this modality."""
     if not source.is_dask:
-        read = (part_reader(source, cells)(source.matrix, source.rows[cells]) for cells in pieces)
-        return [dask.delayed(getattr)(_literal(part), "value") for part in read]
+        return [dask.delayed(_unwrap)(_literal(read_part(source, cells))) for cells in pieces]
     chunks = source.matrix.to_delayed()
-    starts = np.cumsum([0, *source.matrix.chunks[0]])
+    chunk_starts = np.cumsum([0, *source.matrix.chunks[0]])
     parts = []
     for cells in pieces:
         rows = source.rows[cells]
-        present = np.sort(rows[rows >= 0])
-        chunk_of_row = np.searchsorted(starts, present, side="right") - 1
-        strips = [
-            dask.delayed(_take)(list(chunks[chunk]), _literal(present[chunk_of_row == chunk] - starts[chunk]))
-            for chunk in np.unique(chunk_of_row)
-        ]
-        local_rows = np.where(rows >= 0, np.searchsorted(present, rows), -1)
-        parts.append(dask.delayed(_read)(strips, _literal((part_reader(source, cells), local_rows))))
+        wanted = np.sort(rows[rows >= 0])
+        chunk_of_row = np.searchsorted(chunk_starts, wanted, side="right") - 1
+        strips = []
+        for chunk in np.unique(chunk_of_row):
+            rows_in_chunk = wanted[chunk_of_row == chunk] - chunk_starts[chunk]
+            strips.append(dask.delayed(_take_strip)(list(chunks[chunk]), _literal(rows_in_chunk)))
+        rows_in_strips = np.where(rows >= 0, np.searchsorted(wanted, rows), -1)
+        plan = (part_reader(source, cells), rows_in_strips)
+        parts.append(dask.delayed(_read_strips)(strips, _literal(plan)))
     return parts
 
 
 def _stack(pieces: list[Any], axis: int) -> Any:
     if len(pieces) == 1:
         return pieces[0]
-    if sparse.issparse(pieces[0]):
-        return (sparse.hstack if axis else sparse.vstack)(pieces, format="csr")
-    return np.concatenate(pieces, axis=axis)
+    if not sparse.issparse(pieces[0]):
+        return np.concatenate(pieces, axis=axis)
+    stack = sparse.vstack if axis == 0 else sparse.hstack
+    return stack(pieces, format="csr")
 
 
-def _take(chunks: list[Any], rows: _Opaque) -> Any:
-    chunks = [chunk.tocsr() if sparse.issparse(chunk) else chunk for chunk in chunks]
-    return _stack([matrices.take_rows(chunk, rows.value) for chunk in chunks], axis=1)
+def _unwrap(opaque: _Opaque) -> Any:
+    return opaque.value
 
 
-def _read(strips: list[Any], plan: _Opaque) -> Part:
-    reader, rows = plan.value
-    return reader(_stack(strips, axis=0) if strips else None, rows)
+def _take_strip(chunks: list[Any], rows: _Opaque) -> Any:
+    """Take the same rows from chunks that stand side by side."""
+    taken = []
+    for chunk in chunks:
+        by_rows = chunk.tocsr() if sparse.issparse(chunk) else chunk
+        taken.append(matrices.take_rows(by_rows, rows.value))
+    return _stack(taken, axis=1)
+
+
+def _read_strips(strips: list[Any], plan: _Opaque) -> Part:
+    read, rows = plan.value
+    # Where no cell has the modality there are no strips, and the matrix isn't looked at.
+    matrix = _stack(strips, axis=0) if strips else None
+    return read(matrix, rows)
 
 
 def _run(work: _Opaque, block: list[Part], per_cell: _Opaque) -> Any:

@@ -25,6 +25,7 @@ class Aligned:
     rows: np.ndarray
     """Each cell's row, or -1 where the cell lacks the modality."""
     names: np.ndarray | None = None
+    """Of the matrix's columns."""
     columns: np.ndarray | None = None
     """For a fitted model: the column of each of its features, or -1 where it is absent."""
     mask: np.ndarray | None = None
@@ -52,34 +53,40 @@ def is_lazy(matrix: Any) -> bool:
 
 def align(X: Any) -> dict[str, Aligned]:
     """Wrap each modality, in the order given."""
-    inputs = {
-        str(name): _align(name, matrix) for name, matrix in (X if isinstance(X, Mapping) else {SINGLE: X}).items()
-    }
-    if len(sizes := {len(aligned.rows) for aligned in inputs.values()}) != 1:
+    given = X if isinstance(X, Mapping) else {SINGLE: X}
+    inputs = {str(name): _align(name, matrix) for name, matrix in given.items()}
+
+    row_counts = {len(aligned.rows) for aligned in inputs.values()}
+    if len(row_counts) != 1:
         raise ValueError(
-            f"Every modality needs a row for each cell, but the row counts are {sorted(sizes)}. "
+            f"Every modality needs a row for each cell, but the row counts are {sorted(row_counts)}. "
             "Fill a cell's row with NaN where it lacks a modality."
         )
-    indexes = [
-        matrix.index for matrix in (X.values() if isinstance(X, Mapping) else ()) if isinstance(matrix, pd.DataFrame)
-    ]
-    if not all(index.equals(indexes[0]) for index in indexes):
+    indexes = [matrix.index for matrix in given.values() if isinstance(matrix, pd.DataFrame)]
+    if not all(index.equals(indexes[0]) for index in indexes[1:]):
         raise ValueError("The modalities' rows are labelled differently. Reindex them to the same cells, in one order.")
     return inputs
 
 
-def _align(name: Any, matrix: Any) -> Aligned:
-    if not isinstance(matrix, Aligned):
-        names = matrix.columns.astype(str).to_numpy(dtype=object) if isinstance(matrix, pd.DataFrame) else None
-        if not is_lazy(matrix):
-            matrix = check_array(matrix, accept_sparse="csr", ensure_all_finite=False, input_name=str(name))
-        matrix = Aligned(matrix, np.arange(matrix.shape[0]), names)
-    values = matrix.matrix
-    if len(values.shape) != 2 or np.dtype(values.dtype).kind not in "biuf":
-        raise ValueError(f"Modality {name!r} isn't a matrix of real numbers: {values.shape}, {values.dtype}.")
-    if hasattr(values, "to_memory") and values.format == "csc":
-        values = values.to_memory()  # Rows can't be streamed from a file of columns.
-    return replace(matrix, matrix=values.tocsr() if sparse.issparse(values) else values)
+def _align(name: Any, given: Any) -> Aligned:
+    """Check one modality, and bring it into a form whose rows can be read."""
+    aligned = given if isinstance(given, Aligned) else _wrap(name, given)
+    matrix = aligned.matrix
+    if len(matrix.shape) != 2 or np.dtype(matrix.dtype).kind not in "biuf":
+        raise ValueError(f"Modality {name!r} isn't a matrix of real numbers: {matrix.shape}, {matrix.dtype}.")
+    if hasattr(matrix, "to_memory") and matrix.format == "csc":
+        matrix = matrix.to_memory()  # Rows can't be streamed from a file of columns.
+    if sparse.issparse(matrix):
+        matrix = matrix.tocsr()
+    return replace(aligned, matrix=matrix)
+
+
+def _wrap(name: Any, matrix: Any) -> Aligned:
+    """Take a bare matrix to have a row for each cell, in order."""
+    names = matrix.columns.astype(str).to_numpy(dtype=object) if isinstance(matrix, pd.DataFrame) else None
+    if not is_lazy(matrix):
+        matrix = check_array(matrix, accept_sparse="csr", ensure_all_finite=False, input_name=str(name))
+    return Aligned(matrix, rows=np.arange(matrix.shape[0]), names=names)
 
 
 @dataclass(frozen=True)
@@ -108,4 +115,10 @@ class Observations:
             for name, aligned in self.modalities.items()
         }
         size_factors = {name: sizes[cells] for name, sizes in self.size_factors.items()}
-        return Observations(modalities, rows_of(self.donors), rows_of(self.samples), rows_of(self.obs), size_factors)
+        return Observations(
+            modalities=modalities,
+            donors=rows_of(self.donors),
+            samples=rows_of(self.samples),
+            obs=rows_of(self.obs),
+            size_factors=size_factors,
+        )

@@ -1,7 +1,7 @@
 """Compiled loops, for the few jobs where they beat BLAS and SciPy.
 
 Sparse matrices arrive as their CSR or CSC arrays. Where `indices` may be `None`, the matrix is dense and
-`data` holds its rows end to end.
+`data` holds its rows end to end. Positions are unsigned, which spares numba its check for negative ones.
 """
 
 from __future__ import annotations
@@ -11,6 +11,19 @@ import numpy as np
 
 from .._util.compiled import kernel, vectorised_kernel
 
+# The columns of the table that `column_ranges` makes.
+NON_ZERO = 0
+NAN = 1
+MINIMUM = 2
+AT_MINIMUM = 3
+MAXIMUM = 4
+CUBES = 5
+
+STRIP_WIDTH = 144
+"""How many columns `add_upper_products` keeps in cache."""
+CACHE_LINE = 64
+"""In bytes."""
+
 
 @kernel
 def column_ranges(
@@ -18,26 +31,28 @@ def column_ranges(
 ) -> tuple[np.ndarray, bool]:
     """Per column, over stored non-zeros: count, NaN count, min, count at the min, max, and sum of cubes.
 
-    Also says whether every value is a whole number.
+    These are a table (columns, 6). Also says whether every value is a whole number.
     """
-    out = np.zeros((n_columns, 6))
-    out[:, 2], out[:, 4] = np.inf, -np.inf
+    table = np.zeros((n_columns, 6))
+    table[:, MINIMUM] = np.inf
+    table[:, MAXIMUM] = -np.inf
     whole = True
     for row in range(len(indptr) - 1):
-        for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column = k - np.uint64(indptr[row]) if indices is None else np.uint64(indices[k])
-            value = np.float64(data[k])
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = entry - np.uint64(indptr[row]) if indices is None else np.uint64(indices[entry])
+            value = np.float64(data[entry])
             if value != value:
-                out[column, 1] += 1
+                table[column, NAN] += 1
             elif value != 0:
-                out[column, 0] += 1
-                if value <= out[column, 2]:
-                    out[column, 3] = out[column, 3] + 1 if value == out[column, 2] else 1
-                    out[column, 2] = value
-                out[column, 4] = max(out[column, 4], value)
-                out[column, 5] += value * value * value
+                table[column, NON_ZERO] += 1
+                if value <= table[column, MINIMUM]:
+                    is_tie = value == table[column, MINIMUM]
+                    table[column, AT_MINIMUM] = table[column, AT_MINIMUM] + 1 if is_tie else 1
+                    table[column, MINIMUM] = value
+                table[column, MAXIMUM] = max(table[column, MAXIMUM], value)
+                table[column, CUBES] += value * value * value
                 whole = whole and value == np.floor(value)
-    return out, whole
+    return table, whole
 
 
 @kernel
@@ -50,23 +65,26 @@ def group_sums(
     center: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sum `data - center` by group and column, and its squares by column, over stored entries."""
-    sums, squares = np.zeros((n_groups, len(center))), np.zeros(len(center))
+    sums = np.zeros((n_groups, len(center)))
+    squares = np.zeros(len(center))
     for row in range(len(indptr) - 1):
-        values, total = data[indptr[row] : indptr[row + 1]], sums[groups[row]]
-        for k in range(len(values)):
-            column = np.uint64(k if indices is None else indices[np.uint64(indptr[row] + k)])
-            value = values[k] - center[column]
-            total[column] += value
+        values = data[indptr[row] : indptr[row + 1]]
+        of_group = sums[groups[row]]
+        for entry in range(len(values)):
+            column = np.uint64(entry if indices is None else indices[np.uint64(indptr[row] + entry)])
+            value = values[entry] - center[column]
+            of_group[column] += value
             squares[column] += value * value
     return sums, squares
 
 
 @vectorised_kernel
 def csr_times(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Multiply a CSR matrix by a thin dense one."""
+    """Multiply a CSR matrix (n, p) by a thin dense one (p, d)."""
     out = np.zeros((len(indptr) - 1, right.shape[1]))
     for row in range(len(out)):
-        start, stop = indptr[row], indptr[row + 1]
+        start = indptr[row]
+        stop = indptr[row + 1]
         _add_rows(out[row], data[start:stop], indices[start:stop], right)
     return out
 
@@ -75,29 +93,43 @@ def csr_times(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: 
 def csr_transposed_times(
     data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray, n_columns: int
 ) -> np.ndarray:
-    """Multiply the transpose of a CSR matrix by a thin dense one."""
+    """Multiply the transpose of a CSR matrix (n, p) by a thin dense one (n, d)."""
     out = np.zeros((n_columns, right.shape[1]))
     for row in range(len(indptr) - 1):
-        for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column, value = np.uint64(indices[k]), data[k]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = np.uint64(indices[entry])
+            value = data[entry]
             for j in range(right.shape[1]):
                 out[column, j] += value * right[row, j]
     return out
 
 
 @numba.njit(inline="always")
-def _add_rows(total: np.ndarray, values: np.ndarray, rows: np.ndarray, source: np.ndarray) -> None:
+def _add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, source: np.ndarray) -> None:
+    """Add `weights @ source[rows]` to `total`."""
     # Four rows at a time, so that `total` is loaded and stored a quarter as often.
-    whole = len(values) - len(values) % 4
-    for k in range(0, whole, 4):
-        a, b, c, d = np.uint64(rows[k]), np.uint64(rows[k + 1]), np.uint64(rows[k + 2]), np.uint64(rows[k + 3])
-        va, vb, vc, vd = values[k], values[k + 1], values[k + 2], values[k + 3]
+    in_fours = len(weights) - len(weights) % 4
+    for entry in range(0, in_fours, 4):
+        row_0 = np.uint64(rows[entry])
+        row_1 = np.uint64(rows[entry + 1])
+        row_2 = np.uint64(rows[entry + 2])
+        row_3 = np.uint64(rows[entry + 3])
+        weight_0 = weights[entry]
+        weight_1 = weights[entry + 1]
+        weight_2 = weights[entry + 2]
+        weight_3 = weights[entry + 3]
         for j in range(len(total)):
-            total[j] += va * source[a, j] + vb * source[b, j] + vc * source[c, j] + vd * source[d, j]
-    for k in range(whole, len(values)):
-        a, va = np.uint64(rows[k]), values[k]
+            total[j] += (
+                weight_0 * source[row_0, j]
+                + weight_1 * source[row_1, j]
+                + weight_2 * source[row_2, j]
+                + weight_3 * source[row_3, j]
+            )
+    for entry in range(in_fours, len(weights)):
+        row = np.uint64(rows[entry])
+        weight = weights[entry]
         for j in range(len(total)):
-            total[j] += va * source[a, j]
+            total[j] += weight * source[row, j]
 
 
 @kernel
@@ -112,9 +144,9 @@ def place_standardised(
 ) -> None:
     """Write `(data - center) * factor` of the stored entries to each column's place in `tile`."""
     for row in range(len(indptr) - 1):
-        for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column = k - np.uint64(indptr[row]) if indices is None else np.uint64(indices[k])
-            tile[row, places[column]] = (data[k] - center[column]) * factor[column]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = entry - np.uint64(indptr[row]) if indices is None else np.uint64(indices[entry])
+            tile[row, places[column]] = (data[entry] - center[column]) * factor[column]
 
 
 @vectorised_kernel
@@ -123,24 +155,37 @@ def add_upper_products(out: np.ndarray, dense: np.ndarray, background: np.ndarra
 
     Entries equal to their column's background cost nothing. Work goes by strips of columns that stay in cache.
     """
-    width, n_rows, n_sparse = 144, len(dense), len(background)
-    space = np.empty(n_rows * width + 16, dense.dtype)
-    skip = np.int64(64 - space.ctypes.data % 64) // space.itemsize  # Rows that start on a cache line load faster.
-    strip = space[skip : skip + n_rows * width].reshape(n_rows, width)
-    values, rows = np.empty(n_rows * n_sparse + 1, dense.dtype), np.empty(n_rows * n_sparse + 1, np.uint16)
+    n_rows, n_columns = dense.shape
+    n_sparse = len(background)
+
+    # Rows that start on a cache line load faster.
+    space = np.empty(n_rows * STRIP_WIDTH + 16, dense.dtype)
+    skip = np.int64(CACHE_LINE - space.ctypes.data % CACHE_LINE) // space.itemsize
+    strip = space[skip : skip + n_rows * STRIP_WIDTH].reshape(n_rows, STRIP_WIDTH)
+
+    # The first n columns less their background, as a CSC matrix that grows with each strip.
+    values = np.empty(n_rows * n_sparse + 1, dense.dtype)
+    rows = np.empty(n_rows * n_sparse + 1, np.uint16)
     ends = np.zeros(n_sparse + 1, np.uint64)
-    for first in range(0, dense.shape[1], width):
-        size = min(width, dense.shape[1] - first)
+
+    for first in range(0, n_columns, STRIP_WIDTH):
+        width = min(STRIP_WIDTH, n_columns - first)
         for row in range(n_rows):
-            source = dense[row, first : first + size]
-            for j in range(size):
+            source = dense[row, first : first + width]
+            for j in range(width):
                 strip[row, j] = source[j]
-        for j in range(min(size, n_sparse - first)):
-            end, level = ends[first + j], background[first + j]
+
+        for j in range(min(width, n_sparse - first)):
+            end = ends[first + j]
+            level = background[first + j]
             for row in range(n_rows):
-                values[end], rows[end] = strip[row, j] - level, row
+                # Every entry is written, and the next overwrites it if it is background. That needs no branch.
+                values[end] = strip[row, j] - level
+                rows[end] = row
                 end += np.uint64(strip[row, j] != level)
             ends[first + j + 1] = end
-        for column in range(min(first + size, n_sparse)):
-            start, stop = ends[column], ends[column + 1]
-            _add_rows(out[column, first : first + size], values[start:stop], rows[start:stop], strip)
+
+        for column in range(min(first + width, n_sparse)):
+            start = ends[column]
+            stop = ends[column + 1]
+            _add_rows(out[column, first : first + width], values[start:stop], rows[start:stop], strip)

@@ -12,31 +12,45 @@ from . import kernels
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
+TILE_ENTRIES = 2**17
+"""How much of a dense matrix is converted to float64 at a time."""
+LARGEST_OVERREAD = 4
+"""A file is read in one piece if that takes at most this many times the wanted rows."""
+
 
 def take_rows(matrix: Any, rows: np.ndarray) -> Any:
     """Take rows, without a copy where they are consecutive."""
     if len(rows) == 0:
         return np.empty((0, matrix.shape[1]), np.float32)
-    first, last = int(rows[0]), int(rows[-1]) + 1
-    if last - first == len(rows) and (np.diff(rows) == 1).all():
-        return row_range(matrix, first, last)
+    first = int(rows[0])
+    stop = int(rows[-1]) + 1
+    if stop - first == len(rows) and (np.diff(rows) == 1).all():
+        return row_range(matrix, first, stop)
     if isinstance(matrix, np.ndarray) or sparse.issparse(matrix):
         return matrix[rows]
-    # Files are read in increasing order, and in one piece unless that would mostly be waste.
+    return _read_from_file(matrix, rows)
+
+
+def _read_from_file(matrix: Any, rows: np.ndarray) -> Any:
+    """Read in increasing order, and in one piece unless that would mostly be waste."""
     wanted, order = np.unique(rows, return_inverse=True)
-    first, last = int(wanted[0]), int(wanted[-1]) + 1
-    return matrix[first:last][rows - first] if last - first <= 4 * len(rows) else matrix[wanted][order]
+    first = int(wanted[0])
+    stop = int(wanted[-1]) + 1
+    if stop - first <= LARGEST_OVERREAD * len(rows):
+        return matrix[first:stop][rows - first]
+    return matrix[wanted][order]
 
 
 def row_range(matrix: Any, first: int, last: int) -> Any:
-    """Rows `first` to `last` of a dense, CSR or on-disk matrix."""
+    """Rows from `first` to before `last`, of a dense, CSR or on-disk matrix."""
     if not sparse.issparse(matrix):
         return matrix[first:last]
     # Set as attributes, since SciPy's slicing and its constructor both copy.
     view = sparse.csr_array((last - first, matrix.shape[1]), dtype=matrix.dtype)
-    start, stop = matrix.indptr[first], matrix.indptr[last]
-    view.data, view.indices = matrix.data[start:stop], matrix.indices[start:stop]
-    view.indptr = (matrix.indptr[first : last + 1] - start).astype(view.indices.dtype)
+    entries = slice(matrix.indptr[first], matrix.indptr[last])
+    view.data = matrix.data[entries]
+    view.indices = matrix.indices[entries]
+    view.indptr = (matrix.indptr[first : last + 1] - entries.start).astype(view.indices.dtype)
     return view
 
 
@@ -46,12 +60,16 @@ def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
     A column of -1 is filled with zeros.
     """
     if columns is not None and (columns < 0).any():
-        return _widened(tidy(matrix, columns[columns >= 0]), columns >= 0)
-    dtype = np.float32 if matrix.dtype.itemsize <= 4 and matrix.dtype.kind == "f" else np.float64
+        present = columns >= 0
+        return _widened(tidy(matrix, columns[present]), present)
+    is_short_float = matrix.dtype.kind == "f" and matrix.dtype.itemsize <= 4
+    dtype = np.float32 if is_short_float else np.float64
     if not sparse.issparse(matrix):
         matrix = np.asarray(matrix)
-        return np.ascontiguousarray(matrix if columns is None else np.take(matrix, columns, axis=1), dtype=dtype)
-    matrix = row_range(matrix.tocsr(), 0, matrix.shape[0])
+        if columns is not None:
+            matrix = np.take(matrix, columns, axis=1)
+        return np.ascontiguousarray(matrix, dtype=dtype)
+    matrix = _view(matrix.tocsr())
     if columns is not None:
         matrix = matrix[:, columns]
     if not matrix.has_canonical_format:
@@ -61,8 +79,14 @@ def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
     return matrix
 
 
+def _view(matrix: Any) -> sparse.csr_array:
+    """Share a CSR matrix's arrays with a new one, in which they can be replaced."""
+    return row_range(matrix, 0, matrix.shape[0])
+
+
 def _widened(matrix: Matrix, present: np.ndarray) -> Matrix:
-    shape = matrix.shape[0], len(present)
+    """Insert a column of zeros for each feature that isn't present."""
+    shape = (matrix.shape[0], len(present))
     if isinstance(matrix, np.ndarray):
         wide = np.zeros(shape, matrix.dtype)
         wide[:, present] = matrix
@@ -76,6 +100,7 @@ def to_dense(matrix: Matrix) -> np.ndarray:
 
 
 def stored_values(matrix: Matrix) -> np.ndarray:
+    """Give all of a dense matrix, or the entries that a sparse one holds."""
     return matrix if isinstance(matrix, np.ndarray) else matrix.data
 
 
@@ -83,9 +108,9 @@ def with_values(matrix: Matrix, values: np.ndarray) -> Matrix:
     """Replace the stored values."""
     if isinstance(matrix, np.ndarray):
         return values
-    out = row_range(matrix, 0, matrix.shape[0])
-    out.data = values
-    return out
+    replaced = _view(matrix)
+    replaced.data = values
+    return replaced
 
 
 def by_entry(matrix: Matrix, values: np.ndarray, axis: int) -> np.ndarray:
@@ -96,6 +121,7 @@ def by_entry(matrix: Matrix, values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def kernel_arguments(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Give `data`, `indices` and `indptr`, as the kernels take them."""
     if isinstance(matrix, np.ndarray):
         return matrix.ravel(), None, np.arange(len(matrix) + 1) * matrix.shape[1]
     return matrix.data, matrix.indices, matrix.indptr
@@ -106,7 +132,7 @@ def times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
     if not isinstance(matrix, np.ndarray):
         return kernels.csr_times(matrix.data, matrix.indices, matrix.indptr, np.ascontiguousarray(right))
     out = np.empty((len(matrix), right.shape[1]))
-    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
+    for rows in tiles(len(matrix), matrix.shape[1], entries=TILE_ENTRIES):
         out[rows] = matrix[rows].astype(np.float64, copy=False) @ right
     return out
 
@@ -117,16 +143,19 @@ def transposed_times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
         right = np.ascontiguousarray(right)
         return kernels.csr_transposed_times(matrix.data, matrix.indices, matrix.indptr, right, matrix.shape[1])
     out = np.zeros((right.shape[1], matrix.shape[1]))
-    for rows in tiles(len(matrix), matrix.shape[1], entries=2**17):
+    for rows in tiles(len(matrix), matrix.shape[1], entries=TILE_ENTRIES):
         out += right[rows].T @ matrix[rows].astype(np.float64, copy=False)
     return out.T
 
 
 def centred_sums(matrix: Matrix, groups: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Find the groups present, each one's column sums of `matrix - center`, and the columns' sums of squares."""
-    present, local, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    """Find the groups present, and the sums of `matrix - center` (groups, columns) and of its squares (columns,)."""
+    present, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    data, indices, indptr = kernel_arguments(matrix)
     if isinstance(matrix, np.ndarray):
-        return present, *kernels.group_sums(*kernel_arguments(matrix), local, len(present), center)
-    sums, squares = kernels.group_sums(*kernel_arguments(matrix), local, len(present), np.zeros_like(center))
+        sums, squares = kernels.group_sums(data, indices, indptr, group_of_row, len(present), center)
+        return present, sums, squares
+    # The kernel sees no zeros of a sparse matrix, so its sums are centred afterwards.
+    sums, squares = kernels.group_sums(data, indices, indptr, group_of_row, len(present), np.zeros_like(center))
     squares += center * (len(groups) * center - 2 * sums.sum(axis=0))
     return present, sums - sizes[:, None] * center, squares

@@ -44,13 +44,20 @@ class Source:
         """Roughly how many values a block holds for each cell."""
         n_rows, n_columns = self.matrix.shape
         if sparse.issparse(self.matrix):
-            return 2 * self.matrix.nnz / max(n_rows, 1) * self.n_features / n_columns
-        stored_sparse = hasattr(self.matrix, "format") or sparse.issparse(getattr(self.matrix, "_meta", None))
-        return self.n_features / 2 if stored_sparse else max(self.n_features, n_columns / 4)
+            # Each value comes with an index.
+            per_row = 2 * self.matrix.nnz / max(n_rows, 1)
+            return per_row * self.n_features / n_columns
+        is_sparse_file = hasattr(self.matrix, "format")
+        has_sparse_chunks = sparse.issparse(getattr(self.matrix, "_meta", None))
+        if is_sparse_file or has_sparse_chunks:
+            return self.n_features / 2
+        # Whole rows are read before the features are taken from them.
+        return max(self.n_features, n_columns / 4)
 
     def with_columns(self, columns: np.ndarray) -> Source:
         """Keep some of the matrix's columns."""
-        return replace(self, columns=None if np.array_equal(columns, np.arange(self.matrix.shape[1])) else columns)
+        keeps_all = np.array_equal(columns, np.arange(self.matrix.shape[1]))
+        return replace(self, columns=None if keeps_all else columns)
 
 
 class Part(NamedTuple):
@@ -61,11 +68,13 @@ class Part(NamedTuple):
 
     def take(self, cells: np.ndarray, n_cells: int) -> Part:
         """Restrict to some cells of the block, in the order given."""
-        rows = np.full(n_cells, -1)
-        rows[self.cells] = np.arange(len(self.cells))
-        kept = np.flatnonzero(rows[cells] >= 0)
-        matrix = matrices.take_rows(self.matrix, rows[cells][kept]) if len(kept) else self.matrix[:0]
-        return Part(matrix, kept)
+        row_of_cell = np.full(n_cells, -1)
+        row_of_cell[self.cells] = np.arange(len(self.cells))
+        rows = row_of_cell[cells]
+        kept = np.flatnonzero(rows >= 0)
+        if len(kept) == 0:
+            return Part(self.matrix[:0], kept)
+        return Part(matrices.take_rows(self.matrix, rows[kept]), kept)
 
 
 Block = list[Part]
@@ -74,16 +83,25 @@ Block = list[Part]
 def part_reader(source: Source, cells: np.ndarray) -> Callable[[Any, np.ndarray], Part]:
     """Make a small function that reads these cells from a matrix, given their rows in it."""
     argument = None if source.transform_argument is None else source.transform_argument[cells]
-    return partial(_read_part, source.columns, source.n_features, source.transform, argument)
+    return partial(
+        _read_rows, columns=source.columns, n_features=source.n_features, transform=source.transform, argument=argument
+    )
 
 
-def _read_part(
+def read_part(source: Source, cells: np.ndarray) -> Part:
+    """Read these cells from a source that isn't in Dask."""
+    read = part_reader(source, cells)
+    return read(source.matrix, source.rows[cells])
+
+
+def _read_rows(
+    matrix: Any,
+    rows: np.ndarray,
+    *,
     columns: np.ndarray | None,
     n_features: int,
     transform: Callable[[Matrix, np.ndarray], Matrix] | None,
     argument: np.ndarray | None,
-    matrix: Any,
-    rows: np.ndarray,
 ) -> Part:
     cells = np.flatnonzero(rows >= 0)
     if len(cells) == 0:
