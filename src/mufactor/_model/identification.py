@@ -17,6 +17,9 @@ from .problem import Problem
 from .structure import Structure, count_pairs, noise_groups
 
 DEFAULT_FACTORS = 10
+MOST_COUNTED_FACTORS = 2000
+FEW_FEATURES = 40
+"""With no more than these, programs and links are also checked numerically."""
 
 
 class IdentificationWarning(UserWarning):
@@ -33,14 +36,18 @@ class IdentificationWarning(UserWarning):
 
 def most_factors(problem: Problem, noise: str) -> int:
     """Count the factors that the features' covariances and the cells' deviations can identify."""
-    n_features, hierarchy = problem.n_features, problem.hierarchy
+    n_features = problem.n_features
+
+    # There can be no more loadings and variances, rotations aside, than covariances of the features.
+    candidates = np.arange(min(n_features, MOST_COUNTED_FACTORS))
     n_variances = noise_groups(problem, noise).max() + 1
-    factors = np.arange(min(n_features, 2000))
-    by_features = factors[
-        n_features * factors - count_pairs(factors) + n_variances <= count_pairs(n_features + 1)
-    ].max()
-    n_varying = (~problem.of_samples).sum()
-    by_cells = problem.observed.any(axis=1).sum() - hierarchy.n_samples - n_varying - 1
+    n_parameters = n_features * candidates - count_pairs(candidates) + n_variances
+    by_features = candidates[n_parameters <= count_pairs(n_features + 1)].max()
+
+    # The samples' means and the cells' covariates use up degrees of freedom, and the noise needs one.
+    n_cells = problem.observed.any(axis=1).sum()
+    n_cell_covariates = (~problem.of_samples).sum()
+    by_cells = n_cells - problem.hierarchy.n_samples - n_cell_covariates - 1
     return int(max(min(by_features, by_cells), 0))
 
 
@@ -50,7 +57,8 @@ def count_free_factors(problem: Problem, options: Options) -> int:
     n_free = options.n_factors
     if n_free is None:
         room = most_factors(problem, options.noise) - n_programs
-        n_free = max(min(DEFAULT_FACTORS, room), 0 if n_programs else 1)
+        fewest = 0 if n_programs else 1
+        n_free = max(min(DEFAULT_FACTORS, room), fewest)
     if n_free + n_programs == 0:
         raise ValueError("A model without programs needs at least one factor.")
     return int(n_free)
@@ -80,7 +88,8 @@ def check_identified(
     """Refuse covariates, donor factors, programs and links whose zeros don't identify the model."""
     _check_levels(problem, design, structure.n_donor_factors)
     _check_programs(structure, program_names, links)
-    if (program_names or links) and problem.n_features <= 40 and not _locally_identified(structure, links):
+    has_zeros = bool(program_names or links)
+    if has_zeros and problem.n_features <= FEW_FEATURES and not _locally_identified(structure, links):
         raise ValueError(
             "These programs, links and free factors can't be identified together: different values give the same "
             "covariance. Give each program at least three features of its own, or use fewer factors or links."
@@ -91,57 +100,92 @@ def _check_levels(problem: Problem, design: Design, n_donor_factors: int) -> Non
     hierarchy = problem.hierarchy
     if n_donor_factors and not hierarchy.has_donors:
         raise ValueError("Donor factors need several donors with more than one cell each.")
-    levels = [("donor", hierarchy.donor_of_cell, hierarchy.n_donors)] if hierarchy.has_donors else []
-    levels += [("sample", hierarchy.sample_of_cell, hierarchy.n_samples)] if hierarchy.has_samples else []
-    for kind, unit_of_cell, n_units in levels:
-        columns = np.flatnonzero(problem.of_donors if kind == "donor" else problem.of_samples)
-        spare = n_units - np.linalg.matrix_rank(mean_by(unit_of_cell, problem.design[:, columns], n_units))
-        if spare < 1:
-            raise ValueError(
-                f"The covariates {listing(design.names[column] for column in columns[1:])} tell all {n_units} {kind}s "
-                f"apart, so {kind} effects can't be identified beside them. Leave them out of the formula."
-            )
-        most = min(spare - 1, (problem.n_features - 1) // 2)
-        if kind == "donor" and n_donor_factors > most:
+    if hierarchy.has_donors:
+        n_spare = _spare_units(problem, design, "donor", hierarchy.donor_of_cell, problem.of_donors)
+        most = min(n_spare - 1, (problem.n_features - 1) // 2)
+        if n_donor_factors > most:
             raise ValueError(
                 f"These donors and features can identify at most {most} donor factors, not {n_donor_factors}."
             )
+    if hierarchy.has_samples:
+        _spare_units(problem, design, "sample", hierarchy.sample_of_cell, problem.of_samples)
+
+
+def _spare_units(
+    problem: Problem, design: Design, level: str, unit_of_cell: np.ndarray, is_constant: np.ndarray
+) -> int:
+    """Count the donors or samples beyond those that the design's constant columns use up, and refuse none."""
+    n_units = unit_of_cell.max() + 1
+    columns = np.flatnonzero(is_constant)
+    unit_design = mean_by(unit_of_cell, problem.design[:, columns], n_units)
+    n_spare = int(n_units - np.linalg.matrix_rank(unit_design))
+    if n_spare < 1:
+        covariates = [design.names[column] for column in columns[1:]]
+        raise ValueError(
+            f"The covariates {listing(covariates)} tell all {n_units} {level}s "
+            f"apart, so {level} effects can't be identified beside them. Leave them out of the formula."
+        )
+    return n_spare
 
 
 def _check_programs(structure: Structure, names: list[str], links: Sequence[tuple[int, int]]) -> None:
     mask = structure.loading_mask[:, : structure.n_factors]
+
+    # Its correlation with another program stands in for a third feature.
+    fewest_features = 2 if len(names) > 1 else 3
     for column, name in enumerate(names):
         features = np.flatnonzero(mask[:, column])
-        if len(features) < (2 if len(names) > 1 else 3):
+        if len(features) < fewest_features:
             raise ValueError(f"Program {name!r} has {len(features)} usable features, too few to identify it.")
         if len(features) == 2 and tuple(features) in links:
             raise ValueError(
                 f"A residual link joins the only two features of program {name!r}, which hides the program."
             )
-    overlap = mask[:, : len(names)].T.astype(float) @ mask[:, : len(names)]
+
+    members = mask[:, : len(names)].astype(float)
+    n_common = members.T @ members
     for inner, outer in permutations(range(len(names)), 2):
-        if overlap[inner, outer] == overlap[inner, inner]:
+        if n_common[inner, outer] == n_common[inner, inner]:
             raise ValueError(
                 f"Program {names[inner]!r} is nested in {names[outer]!r}, so the two can't be told apart. "
                 "Remove their common features from the larger one, or drop one."
             )
+
+    # If the features outside a program didn't determine all other factors, some mix of those could be added to it.
     for column, name in enumerate(names):
-        others = np.delete(mask[~mask[:, column]], column, axis=1)
-        if (structural_rank(sparse.csr_array(others)) if others.size else 0) < others.shape[1]:
+        outside = ~mask[:, column]
+        other_factors = np.delete(mask[outside], column, axis=1)
+        rank = structural_rank(sparse.csr_array(other_factors)) if other_factors.size else 0
+        if rank < other_factors.shape[1]:
             raise ValueError(f"Program {name!r} leaves out too few features to be told apart from the other factors.")
 
 
 def _locally_identified(structure: Structure, links: Sequence[tuple[int, int]]) -> bool:
     """Check that the covariance's Jacobian at a generic point has full rank, rotations of the free factors aside."""
     mask = structure.loading_mask[:, : structure.n_factors]
-    rng, eye = np.random.default_rng(0), np.eye(len(mask))
-    loadings, phi = rng.normal(size=mask.shape) * mask, np.eye(mask.shape[1])
+    n_features, n_factors = mask.shape
     program_pairs = list(combinations(range(structure.n_programs), 2))
+
+    rng = np.random.default_rng(0)
+    loadings = rng.normal(size=mask.shape) * mask
+    phi = np.eye(n_factors)
     for first, second in program_pairs:
-        phi[first, second] = phi[second, first] = rng.uniform(0.1, 0.5)
-    slopes = [np.outer(eye[feature], loadings @ phi[factor]) for feature, factor in np.argwhere(mask)]
-    slopes += [np.outer(loadings[:, first], loadings[:, second]) for first, second in program_pairs]
-    slopes += [np.outer(eye[first], eye[second]) for first, second in links]
-    slopes += [np.diag(structure.noise_groups == group) for group in np.unique(structure.noise_groups)]
-    jacobian = np.array([(slope + slope.T)[np.tril_indices(len(mask))] for slope in slopes], dtype=float)
-    return bool(np.linalg.matrix_rank(jacobian) >= len(slopes) - count_pairs(structure.n_free))
+        phi[first, second] = rng.uniform(0.1, 0.5)
+        phi[second, first] = phi[first, second]
+
+    # Each parameter's derivative of `Λ Φ Λ' + Ψ` is one of these plus its transpose.
+    unit = np.eye(n_features)
+    halves = []
+    for feature, factor in np.argwhere(mask):
+        halves.append(np.outer(unit[feature], loadings @ phi[factor]))
+    for first, second in program_pairs:
+        halves.append(np.outer(loadings[:, first], loadings[:, second]))
+    for first, second in links:
+        halves.append(np.outer(unit[first], unit[second]))
+    for group in np.unique(structure.noise_groups):
+        halves.append(np.diag(structure.noise_groups == group))
+
+    lower = np.tril_indices(n_features)
+    jacobian = np.array([(half + half.T)[lower] for half in halves], dtype=float)
+    n_rotations = count_pairs(structure.n_free)
+    return bool(np.linalg.matrix_rank(jacobian) >= len(halves) - n_rotations)

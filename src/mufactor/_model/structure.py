@@ -25,9 +25,9 @@ class Structure:
     slope_mask: np.ndarray
     """Which design and latent columns act on each feature, (p, c + L)."""
     latent_columns: np.ndarray
-    """Which design columns act on the factors."""
+    """Which design columns act on the factors, (c,)."""
     noise_groups: np.ndarray
-    """Features with the same number share a dispersion."""
+    """Features with the same number share a dispersion, (p,)."""
 
     @property
     def n_factors(self) -> int:
@@ -57,6 +57,7 @@ class Structure:
 
     @property
     def loading_mask(self) -> np.ndarray:
+        """Which latent columns act on each feature, (p, L)."""
         return self.slope_mask[:, len(self.latent_columns) :]
 
     @classmethod
@@ -72,39 +73,47 @@ class Structure:
     ) -> Structure:
         """Lay out the model's latent columns, and the features that each acts on."""
         n_features = problem.n_features
-        of_programs, of_links = _indicator(list(programs.values()), n_features), _indicator(_cliques(links), n_features)
-        of_design = np.array([design.acts_on(index) for index in range(len(problem.modalities))])
-        of_free, of_donors = (
-            np.ones((n_features, n_free), dtype=bool),
-            np.ones((n_features, n_donor_factors), dtype=bool),
+        design_of_modality = np.array([design.acts_on(index) for index in range(len(problem.modalities))])
+        of_design = design_of_modality[problem.modality_of_feature]
+        of_programs = _indicator(list(programs.values()), n_features)
+        of_free = np.ones((n_features, n_free), dtype=bool)
+        of_links = _indicator(_cliques(links), n_features)
+        of_donor_factors = np.ones((n_features, n_donor_factors), dtype=bool)
+        return cls(
+            n_programs=len(programs),
+            n_free=n_free,
+            n_links=of_links.shape[1],
+            n_donor_factors=n_donor_factors,
+            slope_mask=np.hstack([of_design, of_programs, of_free, of_links, of_donor_factors]),
+            latent_columns=design.acts_on(LATENT),
+            noise_groups=noise_groups(problem, noise),
         )
-        mask = np.hstack([of_design[problem.modality_of_feature], of_programs, of_free, of_links, of_donors])
-        counts = len(programs), n_free, of_links.shape[1], n_donor_factors
-        return cls(*counts, mask, design.acts_on(LATENT), noise_groups(problem, noise))
 
     def fixed_effects(self, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
         """Count each feature's slopes that are estimated from the donors' means, and from the samples'."""
-        fixed, of_donors = (
-            self.slope_mask[:, : len(self.latent_columns)],
-            problem.of_donors & problem.hierarchy.has_donors,
-        )
-        return fixed[:, of_donors].sum(axis=1) + self.n_donor_factors, fixed[:, problem.of_samples & ~of_donors].sum(
-            axis=1
-        )
+        design_mask = self.slope_mask[:, : len(self.latent_columns)]
+        donor_columns = problem.of_donors & problem.hierarchy.has_donors
+        sample_columns = problem.of_samples & ~donor_columns
+        of_donors = design_mask[:, donor_columns].sum(axis=1) + self.n_donor_factors
+        of_samples = design_mask[:, sample_columns].sum(axis=1)
+        return of_donors, of_samples
 
     def count_parameters(self, problem: Problem, n_pairs: int) -> int:
-        """Count the free parameters of a Gaussian model, less those that rotation leaves undetermined."""
-        hierarchy, n_factors = problem.hierarchy, self.n_factors
-        of_level = problem.n_features + count_pairs(n_factors + 1)
-        slopes = self.slope_mask.sum() - self.loading_mask[:, self.links].sum() + n_factors * self.latent_columns.sum()
-        variances = self.noise_groups.max() + 1 + n_pairs + of_level * (hierarchy.has_donors + hierarchy.has_samples)
-        return int(
-            slopes
-            + variances
-            + count_pairs(self.n_programs)
-            - count_pairs(self.n_free)
-            - count_pairs(self.n_donor_factors)
-        )
+        """Count the free parameters of a Gaussian model, less those that rotation leaves undetermined.
+
+        `n_pairs` is the number of linked residuals. Each has one covariance, however many loadings express it.
+        """
+        n_feature_slopes = self.slope_mask.sum() - self.loading_mask[:, self.links].sum()
+        n_factor_slopes = self.n_factors * self.latent_columns.sum()
+        n_residual = self.noise_groups.max() + 1 + n_pairs
+        n_correlations = count_pairs(self.n_programs)
+
+        # A level has a variance for each feature, and a covariance of the factors.
+        n_levels = int(problem.hierarchy.has_donors) + int(problem.hierarchy.has_samples)
+        n_of_levels = n_levels * (problem.n_features + count_pairs(self.n_factors + 1))
+
+        n_rotations = count_pairs(self.n_free) + count_pairs(self.n_donor_factors)
+        return int(n_feature_slopes + n_factor_slopes + n_residual + n_correlations + n_of_levels - n_rotations)
 
 
 def noise_groups(problem: Problem, noise: str) -> np.ndarray:
@@ -124,6 +133,7 @@ def count_pairs(n: int | np.ndarray) -> int | np.ndarray:
 
 
 def _indicator(sets: Sequence[Sequence[int] | np.ndarray], n_features: int) -> np.ndarray:
+    """Mark the members of each set, (features, sets)."""
     mask = np.zeros((n_features, len(sets)), dtype=bool)
     for column, features in enumerate(sets):
         mask[features, column] = True
@@ -139,13 +149,21 @@ def _cliques(links: Sequence[tuple[int, int]]) -> list[list[int]]:
         neighbours.setdefault(first, set()).add(second)
         neighbours.setdefault(second, set()).add(first)
     cliques = []
-    while neighbours := {feature: others for feature, others in neighbours.items() if others}:
-        closed = (f for f in sorted(neighbours) if all(b in neighbours[a] for a, b in combinations(neighbours[f], 2)))
-        if (feature := next(closed, None)) is None:
-            raise ValueError(
-                "The residual links form a ring of four or more features. Add a link across it, or drop one."
-            )
-        cliques.append([feature, *neighbours.pop(feature)])
-        for others in neighbours.values():
-            others.discard(feature)
+    while neighbours:
+        feature = _next_to_eliminate(neighbours)
+        others = neighbours.pop(feature)
+        cliques.append([feature, *others])
+        for other in others:
+            neighbours[other].discard(feature)
+            if not neighbours[other]:
+                del neighbours[other]
     return cliques
+
+
+def _next_to_eliminate(neighbours: dict[int, set[int]]) -> int:
+    """Find the first feature whose neighbours are all linked to each other. Its column then adds no other link."""
+    for feature in sorted(neighbours):
+        pairs = combinations(neighbours[feature], 2)
+        if all(second in neighbours[first] for first, second in pairs):
+            return feature
+    raise ValueError("The residual links form a ring of four or more features. Add a link across it, or drop one.")
