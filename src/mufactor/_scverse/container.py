@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,19 @@ from .._util.messages import listing, unknown
 Data: TypeAlias = AnnData | MuData
 
 
+class _ColumnCopy(NamedTuple):
+    """One place's version of an `obs` column."""
+
+    modality: str | None
+    """`None` is the object's own `obs`."""
+    values: pd.Series
+    """In the order of the container's `cells`."""
+
+    @property
+    def place(self) -> str:
+        return f"modality {self.modality!r}" if self.modality else "`.obs`"
+
+
 class Container:
     """Aligns by name, since a MuData's own maps are stale until `update()`. An AnnData is one modality, `"X"`."""
 
@@ -27,11 +40,13 @@ class Container:
             raise TypeError(
                 f"Expected an AnnData or a MuData, not {type(data).__name__}. For arrays, use `FactorModel`."
             )
-        self.data, self.is_multimodal = data, isinstance(data, MuData)
+        self.data = data
+        self.is_multimodal = isinstance(data, MuData)
         self.modalities: dict[str, AnnData] = dict(data.mod) if self.is_multimodal else {SINGLE: data}
         if self.is_multimodal and data.axis == 1:
             raise ValueError("This MuData has axis=1: its parts hold different cells. Join them with `anndata.concat`.")
-        if nested := [name for name, modality in self.modalities.items() if isinstance(modality, MuData)]:
+        nested = [name for name, modality in self.modalities.items() if isinstance(modality, MuData)]
+        if nested:
             raise ValueError(f"Modality {listing(nested)} is itself a MuData. Put all modalities in one flat MuData.")
 
     def modality(self, name: str) -> AnnData:
@@ -43,30 +58,31 @@ class Container:
     def cells(self) -> pd.Index:
         """The cells as `update()` would leave them, though perhaps in another order."""
         listed = self.data.obs_names
-        names = [modality.obs_names for modality in self.modalities.values()]
-        if all(index.equals(listed) for index in names):
+        if all(modality.obs_names.equals(listed) for modality in self.modalities.values()):
             return listed
-        for name, index in zip(self.modalities, names, strict=True):
-            if index.has_duplicates:
+        for name, modality in self.modalities.items():
+            if modality.obs_names.has_duplicates:
+                repeated = modality.obs_names[modality.obs_names.duplicated()]
                 raise ValueError(
-                    f"Modality {name!r} repeats cell names, such as {listing(index[index.duplicated()], 2)}, so its "
+                    f"Modality {name!r} repeats cell names, such as {listing(repeated, 2)}, so its "
                     "cells can't be matched with the others'. Make them unique, for example with the sample's name."
                 )
-        union = names[0].append(names[1:]).unique()
-        return listed if len(listed) == len(union) and union.isin(listed).all() else union
+        union = _joined([modality.obs_names for modality in self.modalities.values()]).unique()
+        is_current = len(listed) == len(union) and union.isin(listed).all()
+        return listed if is_current else union
 
     def part(self, name: str | None) -> Data:
         """Find a modality, or the object itself for `None`."""
         return self.data if name is None else self.modality(name)
 
     def rows(self, name: str) -> np.ndarray:
-        """Find each cell's row in a modality, or -1."""
+        """Find each cell's row in a modality, or -1, (cells,)."""
         index = self.modality(name).obs_names
         return np.arange(len(index)) if index.equals(self.cells) else index.get_indexer(self.cells)
 
     @cached_property
     def table_rows(self) -> np.ndarray:
-        """Each cell's row in the object's own `obs` and `obsm`, or -1."""
+        """Each cell's row in the object's own `obs` and `obsm`, or -1, (cells,)."""
         names = self.data.obs_names
         if names.equals(self.cells):
             return np.arange(len(names))
@@ -77,27 +93,33 @@ class Container:
         return rows
 
     def var_rows(self, name: str) -> np.ndarray:
-        """Find each of a modality's features in the MuData's own `var`, or -1."""
-        if self.data.axis == -1:
+        """Find each of a modality's features in the MuData's own `var`, or -1, (the modality's features,)."""
+        shares_features = self.data.axis == -1
+        if shares_features:
             rows = match(self.modalities[name].var_names, self.data.var_names)
         else:
-            first, *others = (modality.var_names for modality in self.modalities.values())
-            stacked = first.append(others)
-            is_current = stacked.equals(self.data.var_names)
-            of_all = np.arange(len(stacked)) if is_current else match(stacked, self.data.var_names)
-            stops = np.cumsum([modality.n_vars for modality in self.modalities.values()])
-            rows = np.split(of_all, stops[:-1])[list(self.modalities).index(name)]
+            rows = self._stacked_var_rows()[name]
         return _following_renames(rows, self.data.varmap.get(name))
+
+    def _stacked_var_rows(self) -> dict[str, np.ndarray]:
+        """Match all modalities' features at once, so that a name that several have finds the right copy."""
+        stacked = _joined([modality.var_names for modality in self.modalities.values()])
+        is_current = stacked.equals(self.data.var_names)
+        rows = np.arange(len(stacked)) if is_current else match(stacked, self.data.var_names)
+        stops = np.cumsum([modality.n_vars for modality in self.modalities.values()])
+        return dict(zip(self.modalities, np.split(rows, stops[:-1]), strict=True))
 
     @property
     def has_renamed(self) -> bool:
         """Whether modalities have renamed cells or features that the MuData still has under their old names."""
         if not self.is_multimodal:
             return False
-        pairs = [(self.cells, self.data.obs_names, self.table_rows)]
-        for name, modality in self.modalities.items():
-            pairs.append((modality.var_names, self.data.var_names, self.var_rows(name)))
-        return any(not new[rows >= 0].equals(old[rows[rows >= 0]]) for new, old, rows in pairs)
+        if _is_renamed(self.cells, self.data.obs_names, self.table_rows):
+            return True
+        return any(
+            _is_renamed(modality.var_names, self.data.var_names, self.var_rows(name))
+            for name, modality in self.modalities.items()
+        )
 
     def column(self, key: str, *, prefer: str | None = None, strict: bool = False) -> pd.Series:
         """Find an `obs` column for all cells, wherever it is kept. Cells without a value get a missing one.
@@ -105,23 +127,25 @@ class Container:
         The object's own column wins over its modalities', unless one of them is `prefer`red. With `strict` it must
         group the cells as they do.
         """
-        sources = list(self._sources(key))
-        if not sources:
+        copies = list(self._copies(key))
+        if not copies:
             raise KeyError(unknown("obs column", key, self.column_names()))
-        named, _, bare = str(key).partition(":")
-        if strict and named in self.modalities:
-            sources += [source for source in self._sources(bare) if source[0] not in (None, named)]
-        (first, column), *others = sorted(sources, key=lambda source: (source[0] != prefer, source[0] is not None))
-        for owner, other in others:
-            both = (column.notna() & other.notna()).to_numpy()
-            decided = first in (None, prefer)
-            if (strict or not decided) and not _agree(column[both], other[both], up_to_names=decided):
-                places = [f"modality {name!r}" if name else "`.obs`" for name in (first, owner)]
+        prefix, _, bare = str(key).partition(":")
+        if strict and prefix in self.modalities:
+            copies += [copy for copy in self._copies(bare) if copy.modality not in (None, prefix)]
+        # The preferred copy comes first, then the object's own, and then the other modalities'.
+        first, *others = sorted(copies, key=lambda copy: (copy.modality != prefer, copy.modality is not None))
+        first_wins = first.modality in (None, prefer)
+        must_agree = strict or not first_wins
+
+        column = first.values
+        for other in others:
+            if must_agree and not _agree(column, other.values, up_to_names=first_wins):
                 raise ValueError(
-                    f"{places[0]} and {places[1]} disagree on {key!r} for some cells. "
-                    f"Correct one, or name the one to use, as in '{owner}:{key}' (in backticks in a formula)."
+                    f"{first.place} and {other.place} disagree on {key!r} for some cells. "
+                    f"Correct one, or name the one to use, as in '{other.modality}:{key}' (in backticks in a formula)."
                 )
-            column = _fill(column, other)
+            column = _fill(column, other.values)
         return column.set_axis(self.cells).rename(key)
 
     def table(self, keys: Iterable[str]) -> pd.DataFrame:
@@ -130,37 +154,56 @@ class Container:
     def obs(self) -> pd.DataFrame:
         """Copy the object's own `obs`, with the columns that only one of its modalities has."""
         table = self.data.obs.reset_index(drop=True).reindex(self.table_rows).set_axis(self.cells)
-        names = Counter(name for modality in self.modalities.values() for name in modality.obs if name not in table)
-        return pd.concat([table, self.table(name for name, count in names.items() if count == 1)], axis=1)
+        n_modalities: Counter[str] = Counter()
+        for modality in self.modalities.values():
+            n_modalities.update(name for name in modality.obs if name not in table)
+        of_one_modality = [name for name, count in n_modalities.items() if count == 1]
+        return pd.concat([table, self.table(of_one_modality)], axis=1)
 
     def embeddings(self) -> dict[str, np.ndarray]:
-        """Copy the object's own `obsm` arrays whose names start with `X_`."""
-        arrays = {name: values for name, values in self.data.obsm.items() if name.startswith("X_")}
-        return {
-            name: np.asarray(values)[self.table_rows]
-            for name, values in arrays.items()
-            if isinstance(values, np.ndarray)
-        }
+        """Copy the object's own `obsm` arrays whose names start with `X_`, in the order of `cells`."""
+        arrays = {}
+        for name, values in self.data.obsm.items():
+            if name.startswith("X_") and isinstance(values, np.ndarray):
+                arrays[name] = np.asarray(values)[self.table_rows]
+        return arrays
 
     def column_names(self) -> list[str]:
         """Name the columns that `column` can find."""
-        of_modalities = (name for modality in self.modalities.values() for name in modality.obs)
-        return list(dict.fromkeys([*self.data.obs, *of_modalities]))
+        names = list(self.data.obs)
+        for modality in self.modalities.values():
+            names.extend(modality.obs)
+        return list(dict.fromkeys(names))
 
-    def _sources(self, key: str) -> Iterator[tuple[str | None, pd.Series]]:
-        def aligned(values: pd.Series, rows: np.ndarray) -> pd.Series:
-            return pd.Series(values.array.take(rows, allow_fill=True))
-
-        named, _, bare = str(key).partition(":")
-        if self.is_multimodal and named in self.modalities and bare in self.modalities[named].obs:
-            yield named, aligned(self.modalities[named].obs[bare], self.rows(named))
+    def _copies(self, key: str) -> Iterator[_ColumnCopy]:
+        """Yield each version of a column. A key such as `"rna:batch"` means that modality's `batch`."""
+        prefix, _, bare = str(key).partition(":")
+        if self.is_multimodal and prefix in self.modalities and bare in self.modalities[prefix].obs:
+            yield _ColumnCopy(prefix, _take(self.modalities[prefix].obs[bare], self.rows(prefix)))
         elif key in self.data.obs:
-            yield None, aligned(self.data.obs[key], self.table_rows)
-        for name, modality in self.modalities.items() if self.is_multimodal else ():
+            yield _ColumnCopy(None, _take(self.data.obs[key], self.table_rows))
+        if not self.is_multimodal:
+            return
+        for name, modality in self.modalities.items():
             if key in modality.obs:
-                yield name, aligned(modality.obs[key], self.rows(name))
+                yield _ColumnCopy(name, _take(modality.obs[key], self.rows(name)))
             elif f"{name}:{key}" in self.data.obs:
-                yield name, aligned(self.data.obs[f"{name}:{key}"], self.table_rows)
+                yield _ColumnCopy(name, _take(self.data.obs[f"{name}:{key}"], self.table_rows))
+
+
+def _joined(indexes: list[pd.Index]) -> pd.Index:
+    return indexes[0].append(indexes[1:])
+
+
+def _take(values: pd.Series, rows: np.ndarray) -> pd.Series:
+    """Take some rows, with a missing value for -1."""
+    return pd.Series(values.array.take(rows, allow_fill=True))
+
+
+def _is_renamed(names: pd.Index, listed: pd.Index, rows: np.ndarray) -> bool:
+    """Say whether any name differs from the one that is `listed` in its row. A row of -1 is none."""
+    is_listed = rows >= 0
+    return not names[is_listed].equals(listed[rows[is_listed]])
 
 
 def _following_renames(rows_by_name: np.ndarray, old_map: Any) -> np.ndarray:
@@ -178,19 +221,31 @@ def _following_renames(rows_by_name: np.ndarray, old_map: Any) -> np.ndarray:
 
 
 def _agree(first: pd.Series, second: pd.Series, up_to_names: bool) -> bool:
+    """Compare two columns where both have a value. `up_to_names`, they need only group the cells alike."""
+    in_both = (first.notna() & second.notna()).to_numpy()
+    first = first[in_both]
+    second = second[in_both]
     if first.equals(second):
         return True
-    if pd.api.types.is_numeric_dtype(first) and pd.api.types.is_numeric_dtype(second):
-        left, right = first.to_numpy(dtype=float), second.to_numpy(dtype=float)
-    else:
-        left, right = np.asarray(as_categorical(first)), np.asarray(as_categorical(second))
-    return np.array_equal(*((pd.factorize(left)[0], pd.factorize(right)[0]) if up_to_names else (left, right)))
+    as_numbers = _fit_in_floats(first, second)
+
+    def comparable(column: pd.Series) -> np.ndarray:
+        values = column.to_numpy(dtype=float) if as_numbers else np.asarray(as_categorical(column))
+        return pd.factorize(values)[0] if up_to_names else values
+
+    return np.array_equal(comparable(first), comparable(second))
 
 
 def _fill(column: pd.Series, other: pd.Series) -> pd.Series:
+    """Fill a column's gaps from another."""
     gaps = column.isna() & other.notna()
     if not gaps.any():
         return column
-    if column.dtype == other.dtype or (pd.api.types.is_numeric_dtype(column) and pd.api.types.is_numeric_dtype(other)):
+    if column.dtype == other.dtype or _fit_in_floats(column, other):
         return column.where(~gaps, other)
     return column.astype(object).where(~gaps, other.astype(object))
+
+
+def _fit_in_floats(first: pd.Series, second: pd.Series) -> bool:
+    """Say whether both are stored as numbers or flags. Unlike `is_number`, it doesn't say what they mean."""
+    return pd.api.types.is_numeric_dtype(first) and pd.api.types.is_numeric_dtype(second)
