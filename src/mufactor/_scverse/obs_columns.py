@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from .._util.formula import columns_of
-from .._util.labels import as_categorical, by_modality, is_number
+from .._util.labels import as_categorical, as_variable, by_modality, is_number
 from .._util.messages import listing
+from .container import Container
 from .stored import Stored
 
 DEPTH = re.compile(
@@ -22,24 +23,37 @@ TECHNICAL = re.compile(
     r"batch|mito|(^|[_.: ])(plate|lane|run|chip|well|site|pool|library|chemistry|flowcell|mt)s?($|[_.: \d])",
     re.IGNORECASE,
 )
-MOST_LEVELS, MOST_WHOLE_NUMBERS = 500, 50
+MOST_LEVELS = 500
+FEWEST_CELLS_PER_LEVEL = 3
+"""On average."""
+MOST_CODES = 50
 
 
 def all_columns(stored: Stored) -> dict[str, pd.Series]:
     """Read every column once. One on which the modalities disagree comes as `modality:column` for each."""
-    container, found = stored.container, {}
-    derived = {name for result in stored.index.values() for name in result.slots.get("obs", ())}
+    container = stored.container
+    written_by_tools: set[str] = set()
+    for result in stored.index.values():
+        written_by_tools.update(result.slots.get("obs", ()))
+
+    found = {}
     for name in container.column_names():
-        owner, _, bare = str(name).partition(":")
-        is_copy = container.is_multimodal and owner in container.modalities and bare in container.modalities[owner].obs
-        if is_copy or name in derived or not isinstance(name, str):
+        if not isinstance(name, str) or name in written_by_tools or _is_copy(container, name):
             continue
         try:
             found[name] = container.column(name)
         except ValueError:
-            keys = (f"{owner}:{name}" for owner, modality in container.modalities.items() if name in modality.obs)
-            found |= {key: container.column(key) for key in keys}
+            for modality_name, modality in container.modalities.items():
+                if name in modality.obs:
+                    key = f"{modality_name}:{name}"
+                    found[key] = container.column(key)
     return found
+
+
+def _is_copy(container: Container, name: str) -> bool:
+    """Say whether a column is a MuData's `modality:column` copy of one that the modality still has."""
+    prefix, _, bare = name.partition(":")
+    return container.is_multimodal and prefix in container.modalities and bare in container.modalities[prefix].obs
 
 
 def modelled(stored: Stored) -> set[str]:
@@ -50,48 +64,62 @@ def modelled(stored: Stored) -> set[str]:
 
     options = stored.fit.options
     formulas = by_modality(options.covariates, stored.fit.modality_names, None).values()
-    levels = filter(None, (stored.origin.donor_key, stored.origin.sample_key))
-    return set.intersection(*map(columns, formulas)) | columns(options.latent_covariates) | set(levels)
+    of_each_modality = [columns(formula) for formula in formulas]
+    levels = {key for key in (stored.origin.donor_key, stored.origin.sample_key) if key}
+    return set.intersection(*of_each_modality) | columns(options.latent_covariates) | levels
 
 
 def depth_columns(columns: Mapping[str, pd.Series]) -> dict[str, pd.Series]:
+    """Keep the columns of numbers that have a usual name for sequencing depth."""
     return {name: values for name, values in columns.items() if DEPTH.search(name) and is_number(values)}
 
 
 def as_numbers(columns: Mapping[str, pd.Series], cells: np.ndarray) -> pd.DataFrame:
     """Take some cells of numeric columns, with NaN for what isn't finite."""
-    numbers = {name: values.iloc[cells].to_numpy(dtype=float, na_value=np.nan) for name, values in columns.items()}
-    return pd.DataFrame(numbers, pd.RangeIndex(len(cells))).replace([-np.inf, np.inf], np.nan)
+    numbers = {name: _finite(as_variable(column.iloc[cells])) for name, column in columns.items()}
+    return pd.DataFrame(numbers, pd.RangeIndex(len(cells)))
+
+
+def may_be_codes(numbers: np.ndarray) -> bool:
+    """Say whether these are a few distinct whole numbers, as the codes of batches would be."""
+    distinct = pd.unique(numbers[np.isfinite(numbers)])
+    return len(distinct) <= MOST_CODES and bool((distinct % 1 == 0).all())
 
 
 def as_variables(columns: Mapping[str, pd.Series], cells: np.ndarray, labels: bool = False) -> pd.DataFrame:
     """Take some cells as floats or categoricals. Constants, and labels that few cells share, are left out.
 
-    A few distinct whole numbers count as labels, and with `labels` any numbers do.
+    Numbers that `may_be_codes` are screened as labels, and with `labels` any numbers are.
     """
-    return pd.DataFrame(dict(_variables(columns, cells, labels)), pd.RangeIndex(len(cells)))
+    variables = {}
+    for name, column in columns.items():
+        values = column.iloc[cells]
+        try:
+            variable = as_variable(values)
+        except TypeError:  # Lists and the like can't be labels.
+            continue
+        if is_number(values):
+            variable = as_categorical(values) if labels or may_be_codes(variable) else _finite(variable)
+        if _can_be_compared(variable):
+            variables[name] = variable
+    return pd.DataFrame(variables, pd.RangeIndex(len(cells)))
 
 
 def required(columns: Mapping[str, pd.Series], cells: np.ndarray, argument: str) -> pd.DataFrame:
     """Do as `as_variables` for columns that an argument named, and refuse any that it would leave out."""
     table = as_variables(columns, cells, labels=argument == "groupby")
-    if lost := [name for name in columns if name not in table]:
+    lost = [name for name in columns if name not in table]
+    if lost:
         raise ValueError(f"{listing(lost)} in `{argument}` is constant or has too many levels. Merge them, or drop it.")
     return table
 
 
-def _variables(
-    columns: Mapping[str, pd.Series], cells: np.ndarray, labels: bool
-) -> Iterator[tuple[str, np.ndarray | pd.Categorical]]:
-    for name, values in columns.items():
-        if is_number(values) and not labels:
-            numbers = as_numbers({name: values}, cells)[name]
-            if numbers.nunique() > MOST_WHOLE_NUMBERS or (numbers.dropna() % 1).any():
-                yield from [(name, numbers.to_numpy())] * (numbers.nunique() > 1)
-                continue
-        try:
-            levels = as_categorical(values.iloc[cells], keep_order=True)
-        except TypeError:  # Lists and the like can't be labels.
-            continue
-        if 1 < len(levels.categories) <= min(MOST_LEVELS, len(cells) // 3):
-            yield name, levels
+def _finite(numbers: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _can_be_compared(variable: np.ndarray | pd.Categorical) -> bool:
+    if isinstance(variable, pd.Categorical):
+        most_levels = min(MOST_LEVELS, len(variable) // FEWEST_CELLS_PER_LEVEL)
+        return 1 < len(variable.categories) <= most_levels
+    return pd.Series(variable).nunique() > 1
