@@ -10,11 +10,11 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
+from faults import single
 from scipy import sparse, stats
 
 import mufactor as mf
 from mufactor._checks import residuals as residual_sample
-from mufactor._checks.diagnose.finding import CHECKS
 from mufactor._checks.residual_structure import ResidualStructure
 from mufactor._checks.residuals import ResidualSample
 from mufactor._scverse.fitted_data import FittedData
@@ -23,14 +23,7 @@ from mufactor._util.subsample import pick
 
 
 def part(data, name):
-    return data.uns["factor"]["diagnostic_parts"].set_index("part").loc[name]
-
-
-def single(seed=0, n_cells=500, n_features=30, **options):
-    mdata = faults.clean(seed, n_cells, (n_features,), **options)
-    adata = mdata["rna"].copy()
-    adata.obs = adata.obs.join(mdata.obs[["donor", "sample", "condition", "batch"]])
-    return adata
+    return mf.get.diagnostics(data, by="part").set_index("part").loc[name]
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +34,11 @@ def clean():
 
 
 def test_data_from_the_model_pass_every_check(clean):
-    table = clean.uns["factor"]["diagnostics"]
-    assert list(table.index) == list(CHECKS)
-    assert (table["value"] <= table["threshold"]).all()
+    table = mf.get.diagnostics(clean)
+    assert len(table) == 9
+    assert table["value"].notna().all()
     assert not table["flagged"].any()
+    assert table["advice"].str.startswith("No fault found.").all()
     pd.testing.assert_frame_equal(mf.tl.diagnose(clean), table)
 
 
@@ -53,9 +47,10 @@ def test_a_fault_trips_its_check_and_the_advice_clears_it(name):
     case = faults.plant(name, 0)
     row = faults.diagnosed(case.data, case.arguments, refit=False).loc[case.check]
     assert row["flagged"]
-    assert row["value"] > row["threshold"]
     assert case.named in row["advice"]
-    assert not faults.diagnosed(case.data, case.arguments, case.remedy, refit=False).loc[case.check, "flagged"]
+    mended = faults.diagnosed(case.data, case.arguments, case.remedy, refit=False).loc[case.check]
+    # A check that didn't run isn't flagged either.
+    assert mended["advice"].startswith("No fault found.")
 
 
 def test_a_small_discrepancy_is_not_flagged_however_significant():
@@ -80,7 +75,9 @@ def test_correlations_are_observed_less_implied():
     mf.tl.factor(adata, 2)
     stored = Stored(adata, "factor")
     sample = ResidualSample.of(FittedData(stored).posterior(), stored.fit.structure, np.random.default_rng(0))
-    precision, psi = np.linalg.inv(mf.get.model(adata).get_covariance()), mf.get.model(adata).noise_variance_
+    model = mf.get.model(adata)
+    precision = np.linalg.inv(model.get_covariance())
+    psi = model.noise_variance_
     implied = precision * np.sqrt(np.outer(psi, psi))
     observed = precision @ np.cov(adata.X.T) @ precision * np.sqrt(np.outer(psi, psi))
     off_diagonal = ~np.eye(8, dtype=bool)
@@ -90,8 +87,9 @@ def test_correlations_are_observed_less_implied():
 
 
 def test_details_match_the_residuals(clean):
-    residuals, record = mf.get.residuals(clean), clean.uns["factor"]
-    features, donors = record["feature_diagnostics"], record["donor_diagnostics"]
+    residuals = mf.get.residuals(clean)
+    features = mf.get.diagnostics(clean, by="feature")
+    donors = mf.get.diagnostics(clean, by="donor")
     assert list(features["feature"]) == list(residuals)
     np.testing.assert_allclose(features["skewness"], stats.skew(residuals), atol=1e-4)
     np.testing.assert_allclose(features["kurtosis"], stats.kurtosis(residuals), atol=1e-4)
@@ -124,7 +122,8 @@ def test_counts_without_size_factors_show_depth(n_factors):
 
 
 def test_psi_near_zero():
-    adata, rng = single(), np.random.default_rng(0)
+    adata = single()
+    rng = np.random.default_rng(0)
     adata.X[:, :2] = rng.standard_normal((500, 1)) + [0.02, 0.3] * rng.standard_normal((500, 2))
     adata.X[:, 2:6] += 0.5 * adata.X[:, :1]
     faults.diagnosed(adata, {"n_factors": 4})
@@ -147,58 +146,69 @@ def test_factors_of_noise_are_flat_and_unreliable():
     assert table.loc["score_certainty", "value"] > 0.5
 
 
-def test_starts_disagree_only_about_spare_factors():
-    def disagree(seed, n_factors):
-        adata = single(seed, n_cells=300, n_features=16, n_factors=2, loading_sd=0.8)
-        faults.diagnosed(adata, {"n_factors": n_factors})
-        return part(adata, "starts")["flagged"]
-
-    assert not disagree(3, 2)
-    assert any(disagree(seed, 5) for seed in range(3, 20))
+def equally_strong_blocks(n_blocks):
+    """Blocks of four features, each with its own factor. Every cell comes with each shift of the blocks."""
+    rng = np.random.default_rng(0)
+    values = 1.5 * np.repeat(rng.standard_normal((50, n_blocks)), 4, axis=1) + rng.standard_normal((50, 4 * n_blocks))
+    return anndata.AnnData(np.vstack([np.roll(values, 4 * shift, axis=1) for shift in range(n_blocks)]))
 
 
-def test_priors_decide_the_scores_of_few_cells():
-    adata = single(n_cells=24, n_features=10, n_donors=4, loading_sd=0.5)
-    faults.diagnosed(adata, {"moderate": False})
-    assert part(adata, "priors")["flagged"]
+def changes_by_start(adata, n_factors):
+    mf.tl.factor(adata, n_factors)
+    changes = []
+    for seed in range(6):
+        mf.tl.diagnose(adata, rng=seed)
+        changes.append(part(adata, "starts")["value"])
+    return np.array(changes)
 
 
-@pytest.mark.parametrize("confounded", [False, True])
-def test_a_fault_moves_a_contrast_only_if_it_goes_with_the_condition(confounded):
-    mdata, rng = faults.clean(0, 1200, n_donors=12, donor_sd=0.2), np.random.default_rng(0)
-    treated = (mdata.obs["condition"] == "treated").to_numpy()
-    mdata.obs["batch"] = np.where(rng.random(1200) < 0.5 + 0.3 * confounded * (2 * treated - 1), "a", "b")
-    for own in mdata.mod.values():
-        shift = own.varm["true_loadings"][:, 0] + rng.normal(0, 0.4, own.n_vars)
-        own.X += np.outer(mdata.obs["batch"] == "a", shift)
-    mf.tl.factor(mdata, **faults.FIT)
-    before = mf.tl.associate(mdata, "~ condition")
-    row = mf.tl.diagnose(mdata, refit=False).loc["unit_dependence"]
-    assert row["flagged"]
-    assert (row["contrast_shift"] > 1) == confounded
-    assert ("moves condition[T.treated]" in row["advice"]) == confounded
-    mf.tl.factor(mdata, **faults.FIT, covariates="~ batch")
-    after = mf.tl.associate(mdata, "~ condition")
-    change = abs(before["estimate"].abs().max() - after["estimate"].abs().max()) / before["se"].max()
-    assert (change > 1) == confounded
+def test_another_start_finds_an_equally_good_factor():
+    adata = equally_strong_blocks(8)
+    # One factor fits any of the blocks equally well, so a random start ends in another one 7 times in 8.
+    assert (changes_by_start(adata, n_factors=1) > 0.9).sum() >= 5
+    assert "Another start fits as well or better without 'Factor1'" in part(adata, "starts")["advice"]
+    assert changes_by_start(adata, n_factors=8).max() < 0.01
 
 
-def test_features_at_fault_are_left_out_of_the_test():
-    case = faults.plant("correlated_pair", 0)
-    mf.tl.factor(case.data, **faults.FIT)
-    both = mf.tl.associate(case.data, "~ condition", exclude=["rna1", "adt2"])
-    shift = ((both["estimate"] - both["estimate_all_features"]).abs() / both["se_all_features"]).max()
-    table = mf.tl.diagnose(case.data, refit=False)
-    assert table.loc["local_dependence", "contrast_shift"] == pytest.approx(shift, rel=1e-3)
-    assert table.loc[~table["flagged"], "contrast_shift"].isna().all()
+# Without priors, a fit to so few cells may never settle.
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_priors_decide_the_scores_of_few_cells_only():
+    def n_flagged(**options):
+        count = 0
+        for seed in range(6):
+            adata = single(seed, n_donors=4, **options)
+            faults.diagnosed(adata, {"moderate": False})
+            count += part(adata, "priors")["flagged"]
+        return count
+
+    assert n_flagged(n_cells=24, n_features=10, loading_sd=0.5) >= 4
+    assert n_flagged(n_cells=500, n_features=30) == 0
 
 
-def test_a_fit_without_its_donors_is_told_of_them():
-    adata = faults.fitted(single(), {"donor_key": None})
-    mf.tl.associate(adata, "~ condition", donor_key="donor")
-    row = mf.tl.diagnose(adata, refit=False).loc["unit_dependence"]
-    assert "`donor_key='donor'`" in row["advice"]
-    assert row["contrast_shift"] == 0
+def test_checks_are_kept_by_name_and_refused_for_other_cells():
+    adata = faults.fitted(single())
+    whole = mf.tl.diagnose(adata, refit=False)
+    quick = mf.tl.diagnose(adata, refit=False, max_cells=200, key_added="quick")
+    pd.testing.assert_frame_equal(mf.get.diagnostics(adata), whole)
+    pd.testing.assert_frame_equal(mf.get.diagnostics(adata, "quick"), quick)
+    assert mf.get.diagnostics(adata, by="donor")["n_cells"].sum() == 500
+    assert mf.get.diagnostics(adata, "quick", by="donor")["n_cells"].sum() == 200
+    with pytest.raises(ValueError, match="other cells"):
+        mf.get.diagnostics(adata[::2].copy())
+
+
+@pytest.mark.parametrize(
+    ("values", "term"),
+    [([1, 2, 3], "C(lane)"), ([1.0, 2.0, np.nan, 3.0], "C(lane)"), ([0.5, 1.5, 2.5], "lane"), (range(51), "lane")],
+)
+def test_only_a_few_whole_numbers_are_screened_as_codes(values, term):
+    adata = single()
+    rng = np.random.default_rng(0)
+    adata.obs["lane"] = np.resize(values, 500)
+    standardised = (adata.obs["lane"] - adata.obs["lane"].mean()) / adata.obs["lane"].std()
+    adata.X += np.outer(standardised.fillna(0), rng.normal(0, 0.3, 30))
+    advice = faults.diagnosed(adata, refit=False).loc["unit_dependence", "advice"]
+    assert f'`covariates="~ {term}"`' in advice
 
 
 def with_gaps():
@@ -232,8 +242,12 @@ def test_every_kind_of_fit_is_checked(kind):
     data = make()
     table = faults.diagnosed(data, arguments)
     assert not table["flagged"].any()
-    assert table["value"].notna().sum() >= 7
-    assert table.loc[table["value"].isna(), "advice"].str.startswith("Not checked").all()
+    # A `single` modality has no column of depth, and with covariates no other column is left either.
+    unchecked = {"samples, missing": [], "bernoulli": [], "covariates": ["depth", "unit_dependence"]}.get(
+        kind, ["depth"]
+    )
+    assert list(table.index[table["value"].isna()]) == unchecked
+    assert list(table.index[table["advice"].str.startswith("Not checked")]) == unchecked
     assert mf.tl.predictive_check(data, max_features=20)["outside"].mean() < 0.15
 
 
@@ -253,11 +267,12 @@ def test_a_projection_with_absent_features_is_checked(clean):
 def test_results_survive_a_file(tmp_path):
     adata = single()
     adata.obs["mixed"] = pd.array([1, None] * 125 + [2] * 250, dtype="Int64")
-    table, summary = faults.diagnosed(adata, {"n_factors": 2}), mf.tl.predictive_check(adata, max_features=10)
+    table = faults.diagnosed(adata, {"n_factors": 2})
+    summary = mf.tl.predictive_check(adata, max_features=10)
     with anndata.settings.override(allow_write_nullable_strings=True):
         adata.write_h5ad(tmp_path / "fit.h5ad")
     again = anndata.read_h5ad(tmp_path / "fit.h5ad")
-    assert again.uns["factor"]["diagnostics"]["advice"].tolist() == table["advice"].tolist()
+    assert mf.get.diagnostics(again)["advice"].tolist() == table["advice"].tolist()
     np.testing.assert_array_equal(again.uns["factor"]["predictive_check"]["summary"]["error"], summary["error"])
     assert len(mf.pl.residual_correlation(again, show=False)) == 2
     assert len(mf.pl.predictive_check(again, show=False)) == 5
@@ -277,7 +292,8 @@ def test_a_subset_of_cells_is_stated_and_covers_every_donor(caplog):
 
 def test_a_subset_does_not_overweight_cells_that_lack_a_modality():
     mdata = faults.fitted(faults.clean(0, 2000, (6, 40), missing=0.1))
-    whole, subset = (mf.tl.diagnose(mdata, refit=False, max_cells=n).loc["score_certainty"] for n in (2000, 300))
+    whole = mf.tl.diagnose(mdata, refit=False, max_cells=2000).loc["score_certainty"]
+    subset = mf.tl.diagnose(mdata, refit=False, max_cells=300).loc["score_certainty"]
     assert subset["value"] == pytest.approx(whole["value"], rel=1e-6)
 
 

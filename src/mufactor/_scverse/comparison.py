@@ -107,11 +107,23 @@ def columns_under_test(stored: Stored) -> list[str]:
 
 def read_retest(stored: Stored, test: Result, checked: Checked, cells: np.ndarray) -> Retest:
     """Pose a stored test again, on some cells."""
-    found, design = Comparison.from_arguments(test.arguments).pose(stored)
+    comparison = Comparison.from_arguments(test.arguments)
+    found, design = comparison.pose(stored)
     table = test.value["table"]
     single = [hypothesis for hypothesis in design.hypotheses if len(hypothesis.weights) == 1]
     # A test from format 1 has lost its `contrast` or `reference`, so the formula's coefficients may have to stand in.
     same = [hypothesis for hypothesis in single if hypothesis.name in set(table["term"])]
-    units = replace(found.units, of_cell=found.units.of_cell[cells])
-    significant = set(table.loc[table["qvalue"] < 0.05, "factor"])
-    return Retest(checked, units, found.groups.codes.astype(np.intp), design.testing(same or single), significant)
+    # `min_cells` counts all of a unit's cells, as the test did, and not only the checked ones.
+    n_cells = found.scores(stored.projections).counts.max(axis=1)
+    included = np.ones(len(stored.fit.features), dtype=bool)
+    if test.arguments.get("exclude") is not None:
+        included = ~stored.features(test.arguments.get("gene_symbols")).marked(test.arguments["exclude"])
+    return Retest(
+        checked=checked,
+        units=replace(found.units, of_cell=found.units.of_cell[cells]),
+        groups=found.groups.codes.astype(np.intp),
+        usable=n_cells >= max(comparison.min_cells, 1),
+        included=included,
+        design=design.testing(same or single),
+        significant=set(table.loc[table["qvalue"] < 0.05, "factor"]),
+    )

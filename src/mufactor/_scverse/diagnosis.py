@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .._checks.diagnose import columns, correlation, depth, factors, groups, refits, shape
+from .._checks.diagnose import columns, correlation, depth, details, factors, groups, refits, shape
 from .._checks.diagnose.checked import Checked
-from .._checks.diagnose.finding import Finding, by_check, by_part
+from .._checks.diagnose.finding import Finding, Judge, by_check, by_part
 from .._checks.residual_structure import ResidualStructure
 from .._checks.residuals import MOST_ENTRIES, ResidualSample, enough_cells
 from .._store.options import readable
@@ -24,8 +23,9 @@ from .replicates import read_replicates
 from .stored import Stored
 
 MOST_GROUPS = 8
-Named: TypeAlias = dict[str, pd.Series] | None
-"""The columns that an argument named, if it was given."""
+"""A column with more levels is screened for `invariance` only if it was named or tested."""
+MOST_REFITTED_ENTRIES = MOST_ENTRIES // 4
+"""For fits that aren't exact, whose steps cost far more."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,29 @@ class CheckRequest:
     rng: Any = 0
 
 
+class _NamedColumns(NamedTuple):
+    """The `obs` columns that each argument named, or `None` where it wasn't given."""
+
+    groupby: dict[str, pd.Series] | None
+    obs_keys: dict[str, pd.Series] | None
+    depth_key: dict[str, pd.Series] | None
+
+
 def run_checks(stored: Stored, request: CheckRequest) -> dict[str, Any]:
     """Make what `tl.diagnose` stores, and write nothing."""
-    named = [_named(stored, keys) for keys in (request.groupby, request.obs_keys, request.depth_key)]
+    # These are read first, so that a wrong name is refused before any work.
+    named = _NamedColumns(
+        groupby=_read_columns(stored, request.groupby),
+        obs_keys=_read_columns(stored, request.obs_keys),
+        depth_key=_read_columns(stored, request.depth_key),
+    )
     rng = np.random.default_rng(request.rng)
     sample = CellSample(stored, request.max_cells, rng)
     checked = _checked(sample, request.gene_symbols, rng)
-    findings = list(_obs_findings(sample, checked, *named))
-    features = shape.feature_table(checked)
+    findings = _obs_findings(sample, checked, named)
+    features = details.feature_table(checked)
     structure = ResidualStructure(checked.sample)
-    pairs = structure.pairs(checked.owner)
+    pairs = structure.pairs(checked.modality_of_compared)
     findings += [
         correlation.dimension(checked, structure, rng),
         correlation.local_dependence(checked, pairs),
@@ -66,14 +79,16 @@ def run_checks(stored: Stored, request: CheckRequest) -> dict[str, Any]:
         "diagnostics": by_check(findings, _judge(sample, checked, findings)),
         "diagnostic_parts": by_part(findings),
         "feature_diagnostics": pd.concat([names, features], axis=1),
-        "donor_diagnostics": shape.donor_table(checked),
+        "donor_diagnostics": details.donor_table(checked),
         "residual_correlation": correlation.correlation_tables(checked, structure, pairs),
         "diagnostics_params": counts | readable(vars(request)),
     }
 
 
-def _named(stored: Stored, keys: list[str] | None) -> Named:
-    return None if keys is None else {name: stored.container.column(name) for name in keys}
+def _read_columns(stored: Stored, keys: list[str] | None) -> dict[str, pd.Series] | None:
+    if keys is None:
+        return None
+    return {name: stored.container.column(name) for name in keys}
 
 
 def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Generator) -> Checked:
@@ -81,11 +96,17 @@ def _checked(sample: CellSample, gene_symbols: str | None, rng: np.random.Genera
     fit = stored.fit
     labels = stored.features(gene_symbols).labels.to_numpy(dtype=object)
     residuals = ResidualSample.of(sample.posterior, fit.structure, rng, fit.n_cells)
-    if len(residuals.features) < len(labels):
-        logger.info(
-            "Comparing the residuals of %d of %d features with each other.", len(residuals.features), len(labels)
-        )
-    return Checked(fit, sample.posterior, residuals, labels, sample.weights, fit.n_cells, stored.is_projection)
+    n_compared = len(residuals.features)
+    if n_compared < len(labels):
+        logger.info("Comparing the residuals of %d of %d features with each other.", n_compared, len(labels))
+    return Checked(
+        fit=fit,
+        posterior=sample.posterior,
+        sample=residuals,
+        labels=labels,
+        weights=sample.weights,
+        is_projection=stored.is_projection,
+    )
 
 
 def _refit_findings(
@@ -97,16 +118,15 @@ def _refit_findings(
     if stored.is_projection:
         return refits.skipped("the model was fitted to other cells: check the reference.")
     cells = sample.cells
-    size = enough_cells(len(stored.fit.features), MOST_ENTRIES // 4)
+    size = enough_cells(len(stored.fit.features), MOST_REFITTED_ENTRIES)
     if request.max_cells is None and not stored.fit.is_exact and size < len(cells):
         logger.info("Fitting again on %d cells.", size)
         cells = sample.choose(size, rng)
     return refits.refit_findings(checked, sample.data.observations.take(cells), stored.scores[cells], rng)
 
 
-def _judge(
-    sample: CellSample, checked: Checked, findings: list[Finding]
-) -> Callable[[list[Finding]], tuple[float, str]] | None:
+def _judge(sample: CellSample, checked: Checked, findings: list[Finding]) -> Judge | None:
+    """Pose the latest stored test again, if there is one, and a fault to hold against it."""
     test = latest_test(sample.stored)
     if test is None or not any(finding.flagged for finding in findings):
         return None
@@ -117,40 +137,48 @@ def _judge(
         return None
 
 
-def _obs_findings(
-    sample: CellSample, checked: Checked, groupings: Named, technical: Named, depths: Named
-) -> Iterator[Finding]:
+def _obs_findings(sample: CellSample, checked: Checked, named: _NamedColumns) -> list[Finding]:
     """Run the checks that use `obs`, on the columns that were named or else on all that suit each."""
     available = obs_columns.all_columns(sample.stored)
-    depths = obs_columns.depth_columns(available) if depths is None else depths
-    if wrong := [name for name, column in depths.items() if not is_number(column)]:
-        raise ValueError(f"`depth_key` must name columns of numbers, and {listing(wrong)} isn't one.")
-    others = obs_columns.as_variables(
-        {name: column for name, column in available.items() if name not in depths}, sample.cells
-    )
-    yield from depth.depth(checked, obs_columns.as_numbers(depths, sample.cells))
-    yield from _unit_dependence(sample, checked, others, technical)
-    yield from _invariance(sample, checked, others.select_dtypes("category"), groupings)
+    depths = obs_columns.depth_columns(available) if named.depth_key is None else named.depth_key
+    not_numbers = [name for name, column in depths.items() if not is_number(column)]
+    if not_numbers:
+        raise ValueError(f"`depth_key` must name columns of numbers, and {listing(not_numbers)} isn't one.")
+    others = {name: column for name, column in available.items() if name not in depths}
+    variables = obs_columns.as_variables(others, sample.cells)
+    return [
+        *depth.depth(checked, obs_columns.as_numbers(depths, sample.cells)),
+        *_unit_dependence(sample, checked, variables, named.obs_keys),
+        *_invariance(sample, checked, variables.select_dtypes("category"), named.groupby),
+    ]
 
 
-def _unit_dependence(sample: CellSample, checked: Checked, available: pd.DataFrame, named: Named) -> list[Finding]:
-    if named is not None:
-        return columns.unit_dependence(checked, obs_columns.required(named, sample.cells, "obs_keys"), named)
-    known = [*obs_columns.modelled(sample.stored), *columns_under_test(sample.stored)]
-    lacking = available.drop(columns=known, errors="ignore")
-    return columns.unit_dependence(checked, lacking, set(filter(obs_columns.TECHNICAL.search, lacking)))
-
-
-def _invariance(sample: CellSample, checked: Checked, available: pd.DataFrame, named: Named) -> list[Finding]:
-    stored, tested = sample.stored, columns_under_test(sample.stored)
+def _unit_dependence(
+    sample: CellSample, checked: Checked, available: pd.DataFrame, named: dict[str, pd.Series] | None
+) -> list[Finding]:
     if named is None:
-        table = available[
-            [name for name, column in available.items() if name in tested or column.nunique() <= MOST_GROUPS]
-        ]
-        table = table.drop(columns=stored.origin.donor_key or [], errors="ignore")
+        accounted_for = [*obs_columns.modelled(sample.stored), *columns_under_test(sample.stored)]
+        table = available.drop(columns=accounted_for, errors="ignore")
+        technical = {name for name in table if obs_columns.TECHNICAL.search(name)}
+    else:
+        table = obs_columns.required(named, sample.cells, "obs_keys")
+        technical = set(named)
+    return columns.unit_dependence(checked, table, technical)
+
+
+def _invariance(
+    sample: CellSample, checked: Checked, available: pd.DataFrame, named: dict[str, pd.Series] | None
+) -> list[Finding]:
+    stored = sample.stored
+    if named is None:
+        tested = columns_under_test(stored)
+        names = [name for name, column in available.items() if name in tested or column.nunique() <= MOST_GROUPS]
+        # The fit's donors are compared in any case.
+        table = available[[name for name in names if name != stored.origin.donor_key]]
+        wanted = [name for name in tested if name in table]
     else:
         table = obs_columns.required(named, sample.cells, "groupby")
+        wanted = list(named)
     replicates = read_replicates(stored, donor_key=None, independent=False)
     donors = None if replicates.kind == "cell" else replicates.codes[sample.cells]
-    wanted = [name for name in named or tested if name in table]
     return groups.group_findings(checked, table, wanted, donors)

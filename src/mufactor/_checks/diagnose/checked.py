@@ -17,16 +17,15 @@ from ..residuals import ResidualSample
 
 @dataclass
 class Checked:
-    """A fit, and the posterior and residuals of the cells that are checked."""
+    """A fit with p features and K factors, and the posterior and residuals of the n cells that are checked."""
 
     fit: FitResult
     posterior: Posterior
     sample: ResidualSample
     labels: np.ndarray
+    """The fitted features' names, (p,)."""
     weights: np.ndarray
-    """How many of the object's cells each checked one stands for."""
-    n_fitted: int
-    """How many cells the fit or the projection had."""
+    """How many of the object's cells each checked one stands for, (n,)."""
     is_projection: bool
 
     @property
@@ -35,24 +34,32 @@ class Checked:
 
     @property
     def scores(self) -> np.ndarray:
-        return self.posterior.scores[:, : self.fit.structure.n_factors]
+        """The checked cells' scores, (n, K)."""
+        return self.posterior.scores[:, : self.fit.n_factors]
 
     @property
-    def factor_names(self) -> list[str]:
-        return self.fit.factor_names
+    def n_free_cells(self) -> float:
+        """The degrees of freedom that the fit leaves among all of its cells."""
+        return self.fit.n_cells * self.sample.free_share
 
     @cached_property
     def modalities(self) -> dict[int, Modality]:
         """Those that any cell has, by their place in the problem."""
-        return {i: own for i, own in enumerate(self.problem.modalities) if self.problem.observed[:, i].any()}
+        observed = self.problem.observed
+        return {index: modality for index, modality in enumerate(self.problem.modalities) if observed[:, index].any()}
 
     @cached_property
-    def owner(self) -> np.ndarray:
-        """The modality of each of the sample's features."""
+    def modality_of_compared(self) -> np.ndarray:
+        """The modality of each feature whose residuals are kept, in the order of `sample.features`."""
         return self.problem.modality_of_feature[self.sample.features]
 
-    def names(self, features: np.ndarray, limit: int = 3) -> str:
+    def feature_listing(self, features: np.ndarray, limit: int = 3) -> str:
+        """Quote the first few of some fitted features."""
         return listing(self.labels[features[:limit]], limit)
+
+    def factor_listing(self, factors: np.ndarray) -> str:
+        """Quote the first few of some factors, and count the rest."""
+        return listing(np.array(self.fit.factor_names)[factors], limit=4)
 
 
 def within(modality: Modality) -> str:
@@ -67,4 +74,5 @@ def quoted(column: str) -> str:
 
 def setting(argument: str, modality: Modality, value: str) -> str:
     """Word an argument of `tl.factor` for one modality."""
-    return f"`{argument}={value if modality.name == SINGLE else {modality.name: value}!r}`"
+    passed = value if modality.name == SINGLE else {modality.name: value}
+    return f"`{argument}={passed!r}`"

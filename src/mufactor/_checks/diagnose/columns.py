@@ -8,72 +8,117 @@ from dataclasses import replace
 import pandas as pd
 
 from ..._util.grouping import constant_within
+from ..._util.labels import is_number
 from ..residual_structure import FALSE_ALARMS
 from . import explained
 from .checked import Checked, quoted, within
 from .finding import Finding
 
 CHECK = "unit_dependence"
-OF_RESIDUALS, OF_SCORES, OF_OFFSETS = 0.01, 0.5, 0.1
+LARGE_SHARE_OF_RESIDUALS = 0.01
+LARGE_SHARE_OF_SCORES = 0.5
+LARGE_SHARE_OF_OFFSETS = 0.1
 
 
 def unit_dependence(checked: Checked, columns: pd.DataFrame, technical: Collection[str]) -> list[Finding]:
     """Test each column at the level where it varies: among cells, samples or donors."""
-    hierarchy, findings = checked.problem.hierarchy, []
-    level = FALSE_ALARMS / max(columns.shape[1] * len(checked.modalities), 1)
+    n_tests = columns.shape[1] * len(checked.modalities)
+    level = FALSE_ALARMS / max(n_tests, 1)
+    findings = []
     for name, column in columns.items():
-        known = column.notna().to_numpy()
-        codes = pd.factorize(column)[0][known, None]
-        tested = column if explained.is_labels(column) else column.rank(pct=True)
-        if constant_within(hierarchy.sample_of_cell[known], codes, hierarchy.n_samples)[0]:
-            of_donors = constant_within(hierarchy.donor_of_cell[known], codes, hierarchy.n_donors)[0]
-            own = _among_units(checked, tested, bool(of_donors and hierarchy.has_donors), level)
-        else:
-            own = _among_cells(checked, tested, name in technical, level)
-        findings += [replace(finding, column=column.rename(repr(name))) for finding in own]
-    reason = "`obs` has no column that the model lacks. Name any in `obs_keys`."
-    return findings or [Finding(CHECK, "residuals", "a column's share of the residuals", observation=reason)]
+        for finding in _of_column(checked, column, name in technical, level):
+            findings.append(replace(finding, column=column.rename(repr(name))))
+    if findings:
+        return findings
+    unchecked = Finding(
+        check=CHECK,
+        part="residuals",
+        statistic="a column's share of the residuals",
+        observation="`obs` has no column that the model lacks. Name any in `obs_keys`.",
+    )
+    return [unchecked]
+
+
+def _of_column(checked: Checked, column: pd.Series, is_technical: bool, level: float) -> Iterator[Finding]:
+    hierarchy = checked.problem.hierarchy
+    known = column.notna().to_numpy()
+    codes = pd.factorize(column)[0][known, None]
+    # Ranks keep a few extreme numbers from deciding the result.
+    tested = column.rank(pct=True) if is_number(column) else column
+    if not constant_within(hierarchy.sample_of_cell[known], codes, hierarchy.n_samples)[0]:
+        return _among_cells(checked, tested, is_technical, level)
+    is_constant_in_donors = constant_within(hierarchy.donor_of_cell[known], codes, hierarchy.n_donors)[0]
+    of_donors = bool(is_constant_in_donors and hierarchy.has_donors)
+    return _among_units(checked, tested, of_donors, level)
 
 
 def _among_cells(checked: Checked, column: pd.Series, is_technical: bool, level: float) -> Iterator[Finding]:
-    name, remedy = str(column.name), _remedy(checked, column)
-    for modality, value, noise, features in explained.of_residuals(checked, column, level):
-        place = f"residuals{within(modality)}"
-        seen = f"{name!r} explains {value:.1%} of the {place}, most of all in {checked.names(features)}."
-        statistic = f"the share of {name!r} in the {place}"
-        yield Finding(CHECK, f"{name}: {place}", statistic, value, OF_RESIDUALS, noise, seen, remedy)
+    name = str(column.name)
+    remedy = _remedy_among_cells(checked, column)
+    for share in explained.of_residuals(checked, column, level):
+        place = f"residuals{within(share.modality)}"
+        worst = checked.feature_listing(share.features)
+        yield Finding(
+            check=CHECK,
+            part=f"{name}: {place}",
+            statistic=f"the share of {name!r} in the {place}",
+            value=share.value,
+            size=LARGE_SHARE_OF_RESIDUALS,
+            noise=share.noise,
+            observation=f"{name!r} explains {share.value:.1%} of the {place}, most of all in {worst}.",
+            remedy=remedy,
+        )
+
     # A factor can take a batch up, and then the residuals show nothing.
-    if is_technical and (tracking := explained.of_scores(checked, column)) is not None:
-        each, together, _, noise = tracking
-        seen = f"The factors track {name!r} (R² = {together:.2f}), most of all {checked.factor_names[each.argmax()]!r}."
-        statistic = f"the share of {name!r} in a direction of the scores"
-        yield Finding(CHECK, f"{name}: scores", statistic, together, OF_SCORES, noise, seen, remedy)
+    tracking = explained.of_scores(checked, column) if is_technical else None
+    if tracking is not None:
+        factor = checked.fit.factor_names[tracking.each.argmax()]
+        yield Finding(
+            check=CHECK,
+            part=f"{name}: scores",
+            statistic=f"the share of {name!r} in a direction of the scores",
+            value=tracking.together,
+            size=LARGE_SHARE_OF_SCORES,
+            noise=tracking.noise,
+            observation=f"The factors track {name!r} (R² = {tracking.together:.2f}), most of all {factor!r}.",
+            remedy=remedy,
+        )
 
 
-def _remedy(checked: Checked, column: pd.Series) -> str:
-    name, hierarchy = str(column.name), checked.problem.hierarchy
+def _remedy_among_cells(checked: Checked, column: pd.Series) -> str:
+    name = str(column.name)
+    hierarchy = checked.problem.hierarchy
     remedy = f'If {name!r} is technical, add `covariates="~ {_term(column)}"`.'
-    if explained.is_labels(column) and not hierarchy.has_samples:
+    if not is_number(column) and not hierarchy.has_samples:
         unit = "sample" if hierarchy.has_donors else "donor"
         remedy += f" If it marks {unit}s, use `{unit}_key={name!r}`."
     return f"{remedy} If it is biology, such as cell type, raise `n_factors`."
 
 
-def _term(column: pd.Series) -> str:
-    """Write a column as a formula's term. Numbers that stand for labels need `C`."""
-    name = quoted(str(column.name))
-    is_numbered = explained.is_labels(column) and column.cat.categories.str.fullmatch(r"-?\d+").all()
-    return f"C({name})" if is_numbered else name
-
-
 def _among_units(checked: Checked, column: pd.Series, of_donors: bool, level: float) -> Iterator[Finding]:
     name = str(column.name)
+    unit = "donor" if of_donors else "sample"
     remedy = (
         f'If {name!r} is technical, add `covariates="~ {_term(column)}"`, or put it in the formula of '
         "`mf.tl.associate`. If it is a condition under study, this is its effect beside the factors."
     )
-    for modality, value, noise, features in explained.of_offsets(checked, column, of_donors, level):
-        place = f"{'donor' if of_donors else 'sample'} offsets{within(modality)}"
-        seen = f"{name!r} explains {value:.0%} of the {place}, most of all in {checked.names(features)}."
-        statistic = f"the share of {name!r} in the {place}"
-        yield Finding(CHECK, f"{name}: {place}", statistic, value, OF_OFFSETS, noise, seen, remedy)
+    for share in explained.of_offsets(checked, column, of_donors, level):
+        place = f"{unit} offsets{within(share.modality)}"
+        worst = checked.feature_listing(share.features)
+        yield Finding(
+            check=CHECK,
+            part=f"{name}: {place}",
+            statistic=f"the share of {name!r} in the {place}",
+            value=share.value,
+            size=LARGE_SHARE_OF_OFFSETS,
+            noise=share.noise,
+            observation=f"{name!r} explains {share.value:.0%} of the {place}, most of all in {worst}.",
+            remedy=remedy,
+        )
+
+
+def _term(column: pd.Series) -> str:
+    """Write a column as a formula's term. Numbers that stand for labels need `C`."""
+    name = quoted(str(column.name))
+    has_codes = not is_number(column) and column.cat.categories.str.fullmatch(r"-?\d+").all()
+    return f"C({name})" if has_codes else name

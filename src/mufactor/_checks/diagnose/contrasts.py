@@ -13,110 +13,156 @@ from ..._compare.hypothesis_tests import Method, compare
 from ..._compare.unit_scores import Evidence, UnitScores
 from ..._compare.units import Units
 from ..._posterior.unshrunk import Projections, unshrunk_projections
-from ..._util.grouping import mean_by
+from ..._util.grouping import cross, mean_by
+from ..._util.labels import is_number
 from ..._util.messages import listing
 from .checked import Checked
-from .explained import is_labels
-from .finding import Finding
+from .finding import Finding, Verdict
 
 LARGE_SHIFT = 1.0
+"""In standard errors."""
 
 
 @dataclass
 class Retest:
-    """`units.of_cell` covers the checked cells. `groups` has a code for each unit, and -1 for none."""
+    """A stored test, posed on the checked cells."""
 
     checked: Checked
     units: Units
+    """All of the test's units, with `of_cell` for only the checked cells."""
     groups: np.ndarray
+    """Each unit's group, or -1 for none, (units,)."""
+    usable: np.ndarray
+    """The units that had enough cells for the test, (units,)."""
+    included: np.ndarray
+    """The fitted features that the test didn't exclude, (p,)."""
     design: UnitDesign
     significant: set[str]
     """The factors with a significant contrast."""
 
-    def judge(self, flagged: list[Finding]) -> tuple[float, str]:
-        """Find the largest shift of any contrast, in standard errors, and word it."""
+    def judge(self, flagged: list[Finding]) -> Verdict:
+        """Hold the worst column at fault against the test, or else the features, or else the factors."""
+        for finding in flagged:
+            if finding.column is not None:
+                return self._judge_column(finding.column)
         features = pd.unique(np.concatenate([finding.features for finding in flagged]))
-        columns = [finding.column for finding in flagged if finding.column is not None]
-        if columns and self._marks_replicates(columns[0]):
-            return 0.0, f"The test already compares donors, each with its own levels of {columns[0].name}."
-        if columns:
-            how, table = f"Adjusting for {columns[0].name}", self._adjusted(columns[0])
-        elif len(features):
-            included = self._without(features)
-            how, table = (
-                f"Leaving out the {(~included).sum()} worst features",
-                self._test(self._project(included), included),
-            )
-        else:
-            names = {self.checked.factor_names[k] for finding in flagged for k in finding.factors}
-            if affected := sorted(names & self.significant):
-                return np.nan, f"The significant contrasts of {listing(affected)} rest on such a factor."
-            return np.nan, "No significant contrast rests on such a factor." * bool(names)
-        return self._compared(how, table)
+        if len(features):
+            return self._judge_features(features)
+        return self._judge_factors(flagged)
+
+    def _judge_column(self, column: pd.Series) -> Verdict:
+        if self._marks_replicates(column):
+            return Verdict(0.0, f"The test already compares donors, each with its own levels of {column.name}.")
+        return self._verdict(f"Adjusting for {column.name}", self._test_adjusted(column))
+
+    def _judge_features(self, features: np.ndarray) -> Verdict:
+        included = self._without(features)
+        n_left_out = self.included.sum() - included.sum()
+        if n_left_out == 0:
+            return Verdict(0.0, "The test already leaves out the features at fault.")
+        table = self._test(self._project(included), included, self.design)
+        return self._verdict(f"Leaving out the {n_left_out} worst features", table)
+
+    def _judge_factors(self, flagged: list[Finding]) -> Verdict:
+        names: set[str] = set()
+        for finding in flagged:
+            names.update(self.checked.fit.factor_names[factor] for factor in finding.factors)
+        if not names:
+            return Verdict()
+        affected = sorted(names & self.significant)
+        if affected:
+            return Verdict(text=f"The significant contrasts of {listing(affected)} rest on such a factor.")
+        return Verdict(text="No significant contrast rests on such a factor.")
 
     def _marks_replicates(self, column: pd.Series) -> bool:
+        """Say whether each level of a column belongs to one donor."""
+        if is_number(column):
+            return False
         donors = pd.Series(self.units.donor[self.units.of_cell])
-        return is_labels(column) and bool((donors.groupby(column.array, observed=True).nunique() == 1).all())
+        donors_per_level = donors.groupby(column.array, observed=True).nunique()
+        return bool((donors_per_level == 1).all())
 
-    def _compared(self, how: str, table: pd.DataFrame) -> tuple[float, str]:
+    def _verdict(self, change: str, after: pd.DataFrame) -> Verdict:
+        """Compare the test's table after a `change` with the one before, row by row."""
         before = self._baseline
-        shifts = ((table["estimate"] - before["estimate"]).abs() / before["se"])[before["se"] > 0]
+        shifts = (after["estimate"] - before["estimate"]).abs() / before["se"]
+        shifts = shifts[before["se"] > 0]
+        if shifts.empty:
+            return Verdict()
         if shifts.isna().all():
-            return (np.inf, f"{how} leaves no way to estimate the tested contrasts.") if len(shifts) else (np.nan, "")
-        shift, row = float(shifts.max()), before.loc[shifts.idxmax()]
-        verdict = f"{how} moves no tested contrast by more than {shift:.1f} standard errors."
+            return Verdict(np.inf, f"{change} leaves no way to estimate the tested contrasts.")
+
+        shift = float(shifts.max())
         if shift > LARGE_SHIFT:
-            verdict = f"{how} moves {row['term']} on {row['response']!r} by {shift:.1f} standard errors."
-        if len(lost := before.loc[shifts.index[shifts.isna()], "response"].unique()):
-            verdict += f" It leaves too little to test {listing(lost, 4)}."
-        return shift, verdict
+            moved = before.loc[shifts.idxmax()]
+            text = f"{change} moves {moved['term']} on {moved['response']!r} by {shift:.1f} standard errors."
+        else:
+            text = f"{change} moves no tested contrast by more than {shift:.1f} standard errors."
+        lost = before.loc[shifts.index[shifts.isna()], "response"].unique()
+        if len(lost):
+            text += f" It leaves too little to test {listing(lost, 4)}."
+        return Verdict(shift, text)
 
     @cached_property
     def _projections(self) -> Projections:
-        return self._project(None)
+        return self._project(self.included)
 
     @cached_property
     def _baseline(self) -> pd.DataFrame:
-        return self._test(self._projections)
+        return self._test(self._projections, self.included, self.design)
 
-    def _project(self, included: np.ndarray | None) -> Projections:
+    def _project(self, included: np.ndarray) -> Projections:
         return unshrunk_projections(self.checked.posterior, self.checked.fit.structure, included)
 
     def _without(self, features: np.ndarray) -> np.ndarray:
-        """Leave out the first of these features, up to half of each modality."""
-        owner, included = self.checked.problem.modality_of_feature, np.ones(self.checked.problem.n_features, bool)
-        for index, size in enumerate(np.bincount(owner)):
-            included[features[owner[features] == index][: max(size // 2, 1)]] = False
+        """Also leave out the first of these features, up to half of what the test has of each modality, (p,)."""
+        modality_of_feature = self.checked.problem.modality_of_feature
+        features = features[self.included[features]]
+        included = self.included.copy()
+        for index, n_tested in enumerate(np.bincount(modality_of_feature[self.included])):
+            faulty = features[modality_of_feature[features] == index]
+            included[faulty[: max(n_tested // 2, 1)]] = False
         return included
 
-    def _adjusted(self, column: pd.Series) -> pd.DataFrame:
+    def _test_adjusted(self, column: pd.Series) -> pd.DataFrame:
         """Take a column's effect from the variation within units, or where it has none, from the test's design."""
-        unit, n_units, projections = self.units.of_cell, len(self.units), self._projections
-        values = pd.get_dummies(column.to_frame(), dtype=float)
-        values = (values - values.mean()).fillna(0).to_numpy()
-        means = mean_by(unit, values, n_units)
-        if np.allclose(values, means[unit]):
-            padded = [
-                own._replace(weights=np.pad(own.weights, ((0, 0), (0, means.shape[1]))))
-                for own in self.design.hypotheses
-            ]
-            design = replace(self.design, matrix=np.hstack([self.design.matrix, means]), hypotheses=padded)
-            return self._test(projections, design=design)
-        adjusted = projections.values.copy()
-        for index, cells in enumerate(self.checked.problem.observed.T):
-            own = values[cells] - mean_by(unit[cells], values[cells], n_units)[unit[cells]]
-            slopes = np.linalg.pinv(own.T @ own, 1e-10, hermitian=True) @ (own.T @ adjusted[cells, index])
-            adjusted[cells, index] -= values[cells] @ slopes
-        return self._test(projections._replace(values=adjusted))
+        encoded = pd.get_dummies(column.to_frame(), dtype=float)
+        values = (encoded - encoded.mean()).fillna(0).to_numpy()
+        means = mean_by(self.units.of_cell, values, len(self.units))
+        if np.allclose(values, means[self.units.of_cell]):
+            return self._test(self._projections, self.included, _with_columns(self.design, means))
+        return self._test(self._regressed_out(values), self.included, self.design)
 
-    def _test(
-        self, projections: Projections, included: np.ndarray | None = None, design: UnitDesign | None = None
-    ) -> pd.DataFrame:
-        fit, peers = self.checked.fit, self.units.donor * (self.groups.max() + 2) + self.groups + 1
-        values = UnitScores(
-            projections, self.checked.problem.observed, self.units, peers, Evidence.of(fit, included)
-        ).values()
-        scores = pd.DataFrame(values, columns=fit.score_names)
-        members = (self.groups == group for group in np.unique(self.groups[self.groups >= 0]))
-        tables = (compare((design or self.design).take(own), scores[own], Method.of("t")) for own in members)
+    def _regressed_out(self, values: np.ndarray) -> Projections:
+        """Subtract the effect of some columns, (n, columns), with slopes from within the units."""
+        adjusted = self._projections.values.copy()
+        for index, cells in enumerate(self.checked.problem.observed.T):
+            unit = self.units.of_cell[cells]
+            centred = values[cells] - mean_by(unit, values[cells], len(self.units))[unit]
+            inverse = np.linalg.pinv(centred.T @ centred, 1e-10, hermitian=True)
+            slopes = inverse @ (centred.T @ adjusted[cells, index])
+            adjusted[cells, index] -= values[cells] @ slopes
+        return self._projections._replace(values=adjusted)
+
+    def _test(self, projections: Projections, included: np.ndarray, design: UnitDesign) -> pd.DataFrame:
+        """Make a row for each group, contrast and factor. `projections` are made of the `included` features."""
+        fit = self.checked.fit
+        peers = cross(self.units.donor, self.groups).of_row
+        evidence = Evidence.of(fit, included)
+        unit_scores = UnitScores(projections, self.checked.problem.observed, self.units, peers, evidence)
+        scores = pd.DataFrame(unit_scores.values(), columns=fit.score_names)
+        tables = []
+        for group in np.unique(self.groups[self.usable & (self.groups >= 0)]):
+            members = self.usable & (self.groups == group)
+            # Only estimates and standard errors are needed, and permutations change neither.
+            tables.append(compare(design.take(members), scores[members], Method.of("t")))
         return pd.concat(tables, ignore_index=True)
+
+
+def _with_columns(design: UnitDesign, columns: np.ndarray) -> UnitDesign:
+    """Add columns, (units, columns), that are adjusted for and not tested."""
+    hypotheses = []
+    for hypothesis in design.hypotheses:
+        weights = np.pad(hypothesis.weights, ((0, 0), (0, columns.shape[1])))
+        hypotheses.append(hypothesis._replace(weights=weights))
+    return replace(design, matrix=np.hstack([design.matrix, columns]), hypotheses=hypotheses)

@@ -3,164 +3,204 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from ..._util import linalg
-from ..._util.messages import listing
 from ..residual_structure import FALSE_ALARMS, noise_edge
 from .checked import Checked
-from .finding import Finding
+from .finding import Finding, largest_above
 
-MOST_ERROR, MOST_COMMON, MOST_IN_TWO, MOST_CORRELATION = 0.3, 0.95, 0.85, 0.9
+MOST_ERROR = 0.3
+"""Of a factor's variance, the share that its scores may miss."""
+MOST_COMMON = 0.95
+"""Of the variance of a feature with high leverage, the share that the factors may have."""
+HIGH_LEVERAGE = 0.5
+MOST_IN_TWO = 0.85
+"""Of a factor's squared loadings, the share that two features may have."""
+MOST_CORRELATION = 0.9
+FREE_PSI_GAIN = 1.1
+"""A free ψ lets a factor of noise grow about a tenth stronger than a principal component."""
 FEWER = "Lower `n_factors`, or compare with `mf.tl.select_n_factors`."
 
 
 def error_covariance(checked: Checked) -> np.ndarray:
-    """Average the scores' posterior covariance, given their samples' effects, over the cells that have any data."""
-    posterior, n_factors, cells = checked.posterior, checked.scores.shape[1], checked.problem.observed.any(axis=1)
-    rows = np.flatnonzero(cells) if posterior.own_index is None else posterior.own_index[cells]
-    weights = np.bincount(rows, checked.weights[cells], len(posterior.own_covariance))
-    mean = weights @ posterior.own_covariance / weights.sum()
-    return linalg.unpack(mean[:, None])[0, :n_factors, :n_factors]
+    """Average the scores' posterior covariance given their samples' effects, over the cells with any data, (K, K)."""
+    posterior = checked.posterior
+    has_data = checked.problem.observed.any(axis=1)
+    # Cells may share a row of `own_covariance`.
+    rows = np.flatnonzero(has_data) if posterior.own_index is None else posterior.own_index[has_data]
+    weights = np.bincount(rows, checked.weights[has_data], len(posterior.own_covariance))
+    packed = weights @ posterior.own_covariance / weights.sum()
+    n_factors = checked.fit.n_factors
+    return linalg.unpack(packed[:, None])[0, :n_factors, :n_factors]
 
 
 def score_certainty(checked: Checked) -> Finding:
     """Find the share of each factor's variance within samples that its scores miss."""
-    structure, n_cells = checked.fit.structure, checked.n_fitted * checked.sample.free_share
-    aspect = structure.loading_mask[:, : structure.n_factors].sum(axis=0) / n_cells * (not checked.is_projection)
-    # Loadings that were fitted to noise make scores look surer than they are. The spiked covariance model undoes that.
-    excess = np.maximum(1 / np.diag(error_covariance(checked)) - 1 - aspect, 2 * np.sqrt(aspect))
-    signal = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
-    error = 1 - np.maximum(signal**2 - aspect, 0) / np.maximum(signal**2 + signal, 1e-12)
-    limit = MOST_ERROR * (1 - special.ndtri(FALSE_ALARMS) * np.sqrt(2 / n_cells))
-    weak = np.argsort(-error)[: max((error > limit).sum(), 1)]
+    error = 1 - _reliability(checked)
+    standard_error = np.sqrt(2 / checked.n_free_cells)
+    limit = MOST_ERROR * (1 - special.ndtri(FALSE_ALARMS) * standard_error)
+    weak = largest_above(error, limit)
     return Finding(
-        "score_certainty",
-        "reliability",
-        "the share of a factor's variance that its scores miss",
-        error.max(),
-        limit,
-        observation=f"Scores of {_names(checked, weak)} have a reliability down to {1 - error.max():.2f}.",
+        check="score_certainty",
+        part="reliability",
+        statistic="the share of a factor's variance that its scores miss",
+        value=error.max(),
+        size=limit,
+        observation=f"Scores of {checked.factor_listing(weak)} have a reliability down to {1 - error.max():.2f}.",
         remedy="Fit more features (`mask_var`) or lower `n_factors`. Otherwise carry the uncertainty along with "
         "`mf.get.score_draws`. Tests in `mf.tl.associate` average many cells, and stay valid.",
         factors=tuple(weak),
     )
 
 
+def _reliability(checked: Checked) -> np.ndarray:
+    """Estimate the squared correlation of each factor with its scores, (K,).
+
+    Loadings that were fitted to noise make scores look surer than they are. The spiked covariance model undoes that.
+    """
+    fit = checked.fit
+    if checked.is_projection:
+        # The loadings haven't seen the noise of these cells.
+        aspect = np.zeros(fit.n_factors)
+    else:
+        aspect = fit.structure.loading_mask[:, : fit.n_factors].sum(axis=0) / checked.n_free_cells
+    apparent_signal = 1 / np.diag(error_covariance(checked)) - 1
+    excess = np.maximum(apparent_signal - aspect, 2 * np.sqrt(aspect))
+    signal = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
+    return np.maximum(signal**2 - aspect, 0) / np.maximum(signal**2 + signal, 1e-12)
+
+
 def identification(checked: Checked, features: pd.DataFrame) -> Iterator[Finding]:
-    """Yield the parts that need no further fit."""
-    structure, fit = checked.fit.structure, checked.fit
+    """Yield the parts that need no further fit. `features` is the `feature_table`."""
+    fit = checked.fit
     if checked.problem.has_variance.any():
         yield _psi(checked, features["leverage"].to_numpy())
-    if structure.n_factors > 1:
+    if fit.n_factors > 1:
         yield _collinearity(checked)
     if checked.is_projection:
         return
     yield _indicators(checked)
-    if structure.n_free:
+    if fit.structure.n_free:
         yield _flatness(checked)
     yield Finding(
-        "identification",
-        "convergence",
-        "whether the fit stopped before it converged",
-        float(not fit.converged),
-        0.5,
+        check="identification",
+        part="convergence",
+        statistic="whether the fit stopped before it converged",
+        value=0.0 if fit.converged else 1.0,
+        size=0.5,
         observation="The fit did not converge.",
         remedy="Raise `max_iter`, or lower `n_factors`.",
     )
 
 
-def _names(checked: Checked, factors: np.ndarray) -> str:
-    return listing(np.array(checked.factor_names)[factors], 4)
-
-
 def _psi(checked: Checked, leverage: np.ndarray) -> Finding:
     """Look for a small ψ in the features that decide their own fitted values, which no others can check."""
-    parameters, n_factors = checked.posterior.parameters, checked.scores.shape[1]
-    loadings, links = parameters.loadings[:, :n_factors], parameters.loadings[:, checked.fit.structure.links]
-    common = (loadings @ parameters.cell_covariance[:n_factors, :n_factors] * loadings).sum(axis=1)
-    share = common / (common + parameters.dispersion + (links**2).sum(axis=1))
-    share = np.where(checked.problem.has_variance & (leverage > 0.5), share, 0)
-    faulty = np.argsort(-share)[: max((share > MOST_COMMON).sum(), 1)]
+    fit = checked.fit
+    common = (fit.loadings @ fit.factor_covariance * fit.loadings).sum(axis=1)
+    linked = (fit.parameters.loadings[:, fit.structure.links] ** 2).sum(axis=1)
+    share = common / (common + fit.parameters.dispersion + linked)
+    share = np.where(checked.problem.has_variance & (leverage > HIGH_LEVERAGE), share, 0)
+    faulty = largest_above(share, MOST_COMMON)
     return Finding(
-        "identification",
-        "psi",
-        "the factors' share of a feature that decides its own fit",
-        share.max(),
-        MOST_COMMON,
-        observation=f"ψ is near zero for {checked.names(faulty)}, so a factor merely copies it.",
+        check="identification",
+        part="psi",
+        statistic="the factors' share of a feature that decides its own fit",
+        value=share.max(),
+        size=MOST_COMMON,
+        observation=f"ψ is near zero for {checked.feature_listing(faulty)}, so a factor merely copies it.",
         remedy="Lower `n_factors`, or leave it out with `mask_var`. Join near-duplicates with `residual_links`.",
         features=faulty,
     )
 
 
 def _indicators(checked: Checked) -> Finding:
-    fit, n_factors = checked.fit, checked.scores.shape[1]
-    loadings = fit.parameters.loadings[:, :n_factors] * np.sqrt(fit.mean_weight)[:, None]
-    total = 1 + (loadings**2).sum(axis=1, keepdims=True)
-    chance = fit.structure.loading_mask[:, :n_factors] / (total * checked.n_fitted * checked.sample.free_share)
-    loadings, best = loadings / np.sqrt(total), np.argsort(-(loadings**2) / total, axis=0)[:2]
-    share = np.array([_share_in(best[:, k], k, loadings, chance[:, k]) for k in range(n_factors)])
-    weak = np.argsort(-share, kind="stable")[: max((share > MOST_IN_TWO).sum(), 1)]
-    places = np.sort(best[:, weak[0]])
+    """Look for a factor that rests on one or two features."""
+    fit = checked.fit
+    weighted = fit.loadings * np.sqrt(fit.mean_weight)[:, None]
+    total = 1 + (weighted**2).sum(axis=1, keepdims=True)
+    standardised = weighted / np.sqrt(total)
+    chance = fit.structure.loading_mask[:, : fit.n_factors] / (total * checked.n_free_cells)
+    best_two = np.argsort(-(weighted**2) / total, axis=0)[:2]
+
+    shares = np.empty(fit.n_factors)
+    for factor in range(fit.n_factors):
+        shares[factor] = _share_in(best_two[:, factor], factor, standardised, chance[:, factor])
+    # Several factors can have a share of exactly one, and then keep their order.
+    weak = np.argsort(-shares, kind="stable")[: max((shares > MOST_IN_TWO).sum(), 1)]
+    weakest = weak[0]
+    indicators = checked.feature_listing(np.sort(best_two[:, weakest]))
     return Finding(
-        "identification",
-        "indicators",
-        "the share of a factor's squared loadings in two features",
-        share.max(),
-        MOST_IN_TWO,
-        observation=f"Fewer than three features measure {_names(checked, weak)}: "
-        f"{checked.factor_names[weak[0]]!r} rests on {checked.names(places)}.",
+        check="identification",
+        part="indicators",
+        statistic="the share of a factor's squared loadings in two features",
+        value=shares.max(),
+        size=MOST_IN_TWO,
+        observation=f"Fewer than three features measure {checked.factor_listing(weak)}: "
+        f"{fit.factor_names[weakest]!r} rests on {indicators}.",
         remedy="Lower `n_factors`, and join such a pair with `residual_links`. A program needs more features.",
         factors=tuple(weak),
     )
 
 
 def _share_in(best: np.ndarray, factor: int, loadings: np.ndarray, chance: np.ndarray) -> float:
-    """Compare some squared standardised loadings with what the other features have beyond their `chance` variance."""
-    top, rest = (loadings[best, factor] ** 2).sum(), np.setdiff1d(np.flatnonzero(chance), best)
-    own, others, chance = loadings[rest, factor], np.delete(loadings[rest], factor, axis=1), chance[rest]
-    significant = (own**2)[own**2 > special.ndtri(FALSE_ALARMS / len(loadings)) ** 2 * chance].sum()
+    """Compare the `best` features' squared loadings on a factor with what the others have beyond chance.
+
+    `loadings` are standardised, (p, K). `chance` is the sampling variance of those on this factor, (p,).
+    """
+    in_best = (loadings[best, factor] ** 2).sum()
+    rest = np.setdiff1d(np.flatnonzero(chance), best)
+    on_factor = loadings[rest, factor]
+    on_other_factors = np.delete(loadings[rest], factor, axis=1)
+    chance = chance[rest]
+
+    # The rest may count through a few clear loadings, or through many small ones.
+    critical = special.ndtri(FALSE_ALARMS / len(loadings))
+    is_significant = on_factor**2 > critical**2 * chance
+    in_significant = (on_factor[is_significant] ** 2).sum()
     # A slight error of rotation borrows many small loadings from the other factors.
-    own = own - others @ np.linalg.lstsq(others, own)[0]
-    diffuse = (own**2 - chance).sum() - 3 * np.sqrt(2 * (chance**2).sum())
-    return float(top / max(top + max(significant, diffuse), 1e-12))
+    borrowed = on_other_factors @ np.linalg.lstsq(on_other_factors, on_factor)[0]
+    chance_sd = np.sqrt(2 * (chance**2).sum())
+    in_diffuse = ((on_factor - borrowed) ** 2 - chance).sum() - 3 * chance_sd
+    return float(in_best / max(in_best + max(in_significant, in_diffuse), 1e-12))
 
 
 def _collinearity(checked: Checked) -> Finding:
-    n_factors = checked.scores.shape[1]
-    correlation = np.abs(np.triu(checked.fit.parameters.cell_covariance[:n_factors, :n_factors], 1))
-    pair = np.unravel_index(correlation.argmax(), correlation.shape)
+    correlation = np.abs(np.triu(checked.fit.factor_covariance, 1))
+    pair = np.array(np.unravel_index(correlation.argmax(), correlation.shape))
     return Finding(
-        "identification",
-        "collinearity",
-        "the largest correlation of two factors",
-        correlation.max(),
-        MOST_CORRELATION,
-        observation=f"The factors {_names(checked, np.array(pair))} correlate at {correlation.max():.2f}.",
+        check="identification",
+        part="collinearity",
+        statistic="the largest correlation of two factors",
+        value=correlation.max(),
+        size=MOST_CORRELATION,
+        observation=f"The factors {checked.factor_listing(pair)} correlate at {correlation.max():.2f}.",
         remedy="Merge such `programs`, or lower `n_factors`.",
-        factors=tuple(map(int, pair)),
+        factors=tuple(pair),
     )
 
 
 def _flatness(checked: Checked) -> Finding:
     """Where a factor is no stronger than noise, many directions fit equally well."""
-    free = checked.fit.structure.free
-    values, vectors = np.linalg.eigh(_free_error(checked))
-    edge, scale = noise_edge(checked.n_fitted * checked.sample.free_share, checked.problem.n_features)
-    # A free ψ lets a factor of noise grow about a tenth stronger than a principal component.
-    ratio = 1.1 * (edge + 3 * scale) * values
-    finding = Finding("identification", "flat_likelihood", "the strength of noise over that of the weakest factor")
-    weak = free.start + np.unique(np.abs(vectors[:, -max((ratio > 1).sum(), 1) :]).argmax(axis=0))
-    return replace(
-        finding,
-        value=ratio.max(),
+    errors, directions = np.linalg.eigh(_free_error(checked))
+    edge, scale = noise_edge(checked.n_free_cells, checked.problem.n_features)
+    noise_strength = FREE_PSI_GAIN * (edge + 3 * scale)
+    ratios = noise_strength * errors
+    n_flat = max((ratios > 1).sum(), 1)
+    # The weakest directions come last, and each is put down to the factor that lies nearest to it.
+    nearest = np.abs(directions[:, -n_flat:]).argmax(axis=0)
+    weak = checked.fit.structure.free.start + np.unique(nearest)
+    names = checked.factor_listing(weak)
+    return Finding(
+        check="identification",
+        part="flat_likelihood",
+        statistic="the strength of noise over that of the weakest factor",
+        value=ratios.max(),
         size=1.0,
-        observation=f"The likelihood is flat along {_names(checked, weak)}: noise alone gives factors as strong.",
+        observation=f"The likelihood is flat along {names}: noise alone gives factors as strong.",
         remedy=FEWER,
         factors=tuple(weak),
     )
@@ -169,5 +209,5 @@ def _flatness(checked: Checked) -> Finding:
 def _free_error(checked: Checked) -> np.ndarray:
     """Find the free factors' error covariance relative to their variance. Its eigenvalues are `1 / (1 + strength)`."""
     free = checked.fit.structure.free
-    whitening = np.linalg.inv(linalg.root(checked.fit.parameters.cell_covariance[free, free]))
+    whitening = np.linalg.inv(linalg.root(checked.fit.factor_covariance[free, free]))
     return whitening @ error_covariance(checked)[free, free] @ whitening
