@@ -1,5 +1,7 @@
 """The plots for reading factors, and the conventions that all plots share."""
 
+import typing
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -8,24 +10,70 @@ import statsmodels.formula.api as smf
 from helpers import read_kang
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.text import Text
 from scipy import stats
 
 import mufactor as mf
 
 HOSTILE = r"_a<b> $\nosuch{$"
-SINGLE_PANELS = {
-    **{name: {} for name in ("variance_explained", "loadings", "loadings_heatmap", "overview", "factor_correlation")},
-    **{name: {} for name in ("covariate_association", "psi", "score_uncertainty", "convergence", "qq")},
-    **{name: {} for name in ("residuals_vs_fitted", "scale_location", "residuals_by_donor", "embedding")},
-    "scores": {"groupby": HOSTILE},
-    "score_pairs": {"color": HOSTILE},
-    "residuals_vs_obs": {"column": HOSTILE},
+# Each plot that fits one panel, and the places in which it shows a name of the user's.
+NAMED_PLACES = {
+    "convergence": set(),
+    "covariate_association": {"x ticks", "y ticks"},
+    "embedding": {"title"},
+    "factor_correlation": {"x ticks", "y ticks"},
+    "loadings": {"title", "y ticks"},
+    "loadings_heatmap": {"x ticks", "y ticks", "legend"},
+    "overview": {"x ticks", "y ticks", "x label"},
+    "psi": {"annotations", "legend"},
+    "qq": {"legend"},
+    "residuals_by_donor": {"x ticks", "x label", "legend"},
+    "residuals_vs_fitted": {"legend"},
+    "residuals_vs_obs": {"x ticks", "x label", "legend"},
+    "scale_location": {"legend"},
+    "score_pairs": {"x label", "legend"},
+    "score_uncertainty": {"x ticks"},
+    "scores": {"x ticks", "x label", "y label"},
+    "variance_explained": {"x ticks", "y ticks"},
+}
+COLUMN_ARGUMENTS = {"scores": "groupby", "score_pairs": "color", "residuals_vs_obs": "column"}
+WITH_SEVERAL_PANELS = {
+    "associations",
+    "diagnostics",
+    "donor_scores",
+    "embedding",
+    "invariance",
+    "loadings",
+    "n_factors",
+    "predictive_check",
+    "residual_correlation",
+    "score_pairs",
+    "scores",
 }
 
 
 def ticks(ax, axis="y"):
     return [tick.get_text() for tick in getattr(ax, f"get_{axis}ticklabels")()]
+
+
+def pixels(figure):
+    figure.canvas.draw()
+    return np.asarray(figure.canvas.buffer_rgba())
+
+
+def texts_by_place(ax):
+    legends = ax.figure.findobj(Legend)
+    return {
+        "title": [ax.get_title()],
+        "x label": [ax.get_xlabel()],
+        "y label": [ax.get_ylabel()],
+        "x ticks": ticks(ax, "x"),
+        "y ticks": ticks(ax, "y"),
+        "annotations": [text.get_text() for text in ax.texts],
+        "legend": [text.get_text() for legend in legends for text in legend.get_texts()],
+    }
 
 
 @pytest.fixture(scope="module")
@@ -51,17 +99,27 @@ def oddly_named():
     return mdata
 
 
-@pytest.mark.parametrize("name", SINGLE_PANELS)
+@pytest.mark.parametrize("name", NAMED_PLACES)
 def test_a_plot_draws_on_given_axes_and_keeps_names_as_text(oddly_named, name, monkeypatch):
     monkeypatch.setattr(plt, "show", lambda: pytest.fail("The caller's axes were shown."))
     figure, ax = plt.subplots()
-    assert getattr(mf.pl, name)(oddly_named, **SINGLE_PANELS[name], ax=ax) is ax
+    options = {COLUMN_ARGUMENTS[name]: HOSTILE} if name in COLUMN_ARGUMENTS else {}
+    assert getattr(mf.pl, name)(oddly_named, **options, ax=ax) is ax
     assert ax.has_data()
     assert plt.get_fignums() == [figure.number]
     figure.canvas.draw()
-    texts = [text.get_text() for text in figure.findobj(Text)]
-    assert max(map(len, texts)) < 60
-    assert name == "convergence" or any("a<b>" in text for text in texts)
+    assert max(len(text.get_text()) for text in figure.findobj(Text)) < 60
+    named = {place for place, texts in texts_by_place(ax).items() if "_a<b> \\$" in "".join(texts)}
+    assert named == NAMED_PLACES[name]
+
+
+@pytest.mark.parametrize("name", mf.pl.__all__)
+def test_a_plot_declares_what_it_returns(name):
+    expected = {Axes, Figure, type(None)}
+    if name in WITH_SEVERAL_PANELS:
+        expected.add(list[Axes])
+    returned = typing.get_type_hints(getattr(mf.pl, name))["return"]
+    assert set(typing.get_args(returned)) == expected
 
 
 def test_show_and_return_fig_follow_scanpy(fitted, monkeypatch):
@@ -75,11 +133,13 @@ def test_show_and_return_fig_follow_scanpy(fitted, monkeypatch):
 
 
 def test_variance_explained_has_proportional_bars_and_all_the_numbers(fitted):
-    ax, table = mf.pl.variance_explained(fitted, show=False), 100 * mf.get.variance_explained(fitted)
+    ax = mf.pl.variance_explained(fitted, show=False)
+    table = 100 * mf.get.variance_explained(fitted)
     lengths = np.array([[bar.get_width() for bar in bars] for bars in ax.containers])
     np.testing.assert_allclose(lengths / lengths.max(), table.iloc[:, :3] / table.iloc[:, :3].max(axis=None))
     table.insert(3, "all factors", table.iloc[:, :3].sum(axis=1))
-    assert (ticks(ax, "x"), ticks(ax)) == (list(table.index), list(table))
+    assert ticks(ax, "x") == list(table.index)
+    assert ticks(ax) == list(table)
     np.testing.assert_allclose([float(text.get_text()) for text in ax.texts], table.to_numpy().ravel(), atol=0.051)
 
 
@@ -104,7 +164,8 @@ def test_loadings_get_t_intervals_after_uncertainty(fitted):
     mdata = fitted.copy()
     mf.tl.uncertainty(mdata)
     ax = mf.pl.loadings(mdata, 1, modality="adt", show=False)
-    varm, standardised = mdata["adt"][:, ticks(ax)].varm, mf.get.loadings(mdata).loc["Factor1", ticks(ax)]
+    varm = mdata["adt"][:, ticks(ax)].varm
+    standardised = mf.get.loadings(mdata).loc["Factor1", ticks(ax)]
     relative = stats.t.ppf(0.975, mdata.uns["factor"]["uncertainty"]["df"]) * varm["factor_loadings_se"][:, 0]
     margins = np.abs(relative * standardised / varm["factor_loadings"][:, 0])
     ends = np.array(ax.collections[0].get_segments())[:, :, 0]
@@ -112,11 +173,15 @@ def test_loadings_get_t_intervals_after_uncertainty(fitted):
 
 
 def test_the_heatmap_holds_each_factors_top_features(fitted):
-    ax, table = mf.pl.loadings_heatmap(fitted, [3, 1], n_top=4, show=False), mf.get.loadings(fitted).T
+    ax = mf.pl.loadings_heatmap(fitted, [3, 1], n_top=4, show=False)
+    table = mf.get.loadings(fitted).T
     assert ticks(ax, "x") == ["Factor3", "Factor1"]
     assert set(ticks(ax)[:4]) == set(table["Factor3"].abs().nlargest(4).index)
-    np.testing.assert_allclose(ax.images[0].get_array(), table.loc[ticks(ax), ticks(ax, "x")])
-    assert sum(ax.images[0].get_clim()) == 0
+    assert set(ticks(ax)[4:]) == set(table["Factor1"].abs().nlargest(4).index)
+    shown = table.loc[ticks(ax), ticks(ax, "x")]
+    np.testing.assert_allclose(ax.images[0].get_array(), shown)
+    largest = shown.abs().max(axis=None)
+    assert ax.images[0].get_clim() == pytest.approx((-largest, largest))
 
 
 def test_the_overview_shows_each_groups_share_of_a_modality(fitted):
@@ -133,7 +198,8 @@ def test_scores_show_medians_and_donor_means_in_the_columns_own_order(fitted):
     mdata = fitted.copy()
     mdata.obs["arm"] = mdata.obs["condition"].cat.set_categories(["treated", "unused", "control"])
     mdata.obs.loc[mdata.obs_names[:20], "arm"] = np.nan
-    ax, values = mf.pl.scores(mdata, "arm", factors=1, show=False), mf.get.scores(mdata)["Factor1"]
+    ax = mf.pl.scores(mdata, "arm", factors=1, show=False)
+    values = mf.get.scores(mdata)["Factor1"]
     assert ticks(ax, "x") == ["treated", "control"]
     np.testing.assert_allclose(ax.lines[0].get_ydata(), values.groupby(mdata.obs["arm"], observed=True).median())
     means = values.groupby([mdata.obs["arm"], mdata.obs["donor"]], observed=True).mean()
@@ -141,13 +207,15 @@ def test_scores_show_medians_and_donor_means_in_the_columns_own_order(fitted):
 
 
 def test_score_pairs_put_each_cell_in_its_groups_colour(fitted):
-    axes, values = mf.pl.score_pairs(fitted, color="condition", show=False), mf.get.scores(fitted)
+    axes = mf.pl.score_pairs(fitted, color="condition", show=False)
+    values = mf.get.scores(fitted)
     assert [(ax.get_xlabel(), ax.get_ylabel()) for ax in axes] == [
         ("", "Factor2"),
         ("Factor1", "Factor3"),
         ("Factor2", ""),
     ]
-    dots, legend = axes[1].collections[0], axes[0].figure.legends[0]
+    dots = axes[1].collections[0]
+    legend = axes[0].figure.legends[0]
     for text, handle in zip(legend.texts, legend.legend_handles, strict=True):
         drawn = dots.get_offsets()[(dots.get_facecolors()[:, :3] == to_rgb(handle.get_color())).all(axis=1)]
         expected = values.loc[fitted.obs["condition"] == text.get_text(), ["Factor1", "Factor3"]]
@@ -161,6 +229,15 @@ def test_score_pairs_state_their_subset_and_keep_many_groups_apart(fitted):
     assert ax.get_title("right") == "250 of 600 cells"
     assert sum(len(dots.get_offsets()) for dots in ax.collections) == 250
     assert len({(handle.get_color(), handle.get_marker()) for handle in ax.get_legend().legend_handles}) == 33
+
+
+def test_score_pairs_draw_different_cells_in_random_order(fitted):
+    scores = mf.get.scores(fitted)["Factor1"].to_numpy()
+    for max_cells in (200, 600):
+        ax = mf.pl.score_pairs(fitted, [1, 2], max_cells=max_cells, show=False)
+        cells = pd.Index(scores).get_indexer(np.asarray(ax.collections[0].get_offsets())[:, 0])
+        assert len(set(cells[cells >= 0])) == max_cells
+        assert abs(stats.spearmanr(cells, np.arange(max_cells)).statistic) < 0.5
 
 
 @pytest.mark.parametrize("level", ["cells", "donors", "model"])
@@ -178,13 +255,101 @@ def test_covariate_association_is_adjusted_r_squared(fitted):
     fits = [[smf.ols(f"{factor} ~ {column}", table).fit() for factor in ticks(ax, "x")] for column in ticks(ax)]
     expected = np.array([[100 * max(fit.rsquared_adj, 0) for fit in row] for row in fits])
     np.testing.assert_allclose(ax.images[0].get_array(), expected)
-    sign = "+" if fits[0][expected[0].argmax()].params["depth"] > 0 else "−"
-    assert f"{sign}{expected[0].max():.0f}" in [text.get_text() for text in ax.texts]
+    printed = {}
+    for row, column in np.argwhere(expected >= 5):
+        slope = fits[row][column].params.get("depth", 0)
+        sign = {-1: "−", 0: "", 1: "+"}[np.sign(slope)]
+        printed[column, row] = f"{sign}{expected[row, column]:.0f}"
+    assert {text.get_position(): text.get_text() for text in ax.texts} == printed
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "float64", "category"])
+def test_the_type_of_a_column_says_whether_it_is_a_number(fitted, dtype):
+    mdata = fitted.copy()
+    ages = np.array([30, 41, 30, 58, 41, 66])
+    mdata.obs["age"] = pd.Series(ages[mdata.obs["donor"].cat.codes], mdata.obs_names, dtype=dtype)
+    table = mf.get.scores(mdata).assign(age=mdata.obs["age"].astype(float))
+    formula = "C(age)" if dtype == "category" else "age"
+    expected = [smf.ols(f"Factor{number} ~ {formula}", table).fit().rsquared_adj for number in (1, 2, 3)]
+    drawn = mf.pl.covariate_association(mdata, "age", show=False).images[0].get_array()[0]
+    np.testing.assert_allclose(drawn, 100 * np.maximum(expected, 0))
+
+    ax = mf.pl.score_pairs(mdata, [1, 2], color="age", show=False)
+    if dtype == "category":
+        assert texts_by_place(ax)["legend"] == ["30", "41", "58", "66"]
+    else:
+        assert ax.collections[0].get_clim() == (30, 66)
+
+
+def test_a_rare_number_keeps_its_own_colour(fitted):
+    mdata = fitted.copy()
+    mdata.obs["doublet"] = (np.arange(600) < 3).astype(int)
+    assert mf.pl.score_pairs(mdata, [1, 2], color="doublet", show=False).collections[0].get_clim() == (0, 1)
+
+
+def test_numbered_donors_and_samples_are_labels():
+    mdata = mf.datasets.simulate(600, {"rna": 12}, n_factors=2, n_donors=60, samples_per_donor=2)
+    mdata.obs["donor"] = 100 + mdata.obs["donor"].cat.codes.astype(int)
+    mdata.obs["sample"] = 10 * mdata.obs["sample"].cat.codes.astype(int)
+    mf.tl.factor(mdata, 2, donor_key="donor", sample_key="sample")
+    medians = mf.get.scores(mdata)["Factor1"].groupby(mdata.obs["donor"]).median()
+    np.testing.assert_allclose(mf.pl.scores(mdata, "donor", factors=1, show=False).lines[0].get_ydata(), medians)
+    assert texts_by_place(mf.pl.score_pairs(mdata, color="sample", show=False))["legend"] == ["0", "10"]
+
+
+def test_a_few_numbers_are_groups_where_groups_are_asked_for(fitted):
+    mdata = fitted.copy()
+    mdata.obs["dose"] = np.repeat([10, 0, 2.5], 200)
+    mf.tl.latent_classes(mdata, 2, n_init=1)
+    names = ["0", "2.5", "10"]
+    ax = mf.pl.scores(mdata, "dose", factors=1, show=False)
+    assert ticks(ax, "x") == names
+    medians = mf.get.scores(mdata)["Factor1"].groupby(mdata.obs["dose"]).median()
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), medians)
+    assert ticks(mf.pl.overview(mdata, "dose", show=False), "x") == names
+    assert ticks(mf.pl.composition(mdata, "dose", show=False).child_axes[0], "x") == names
+    for plot in (mf.pl.scores, mf.pl.overview, mf.pl.composition):
+        with pytest.raises(ValueError, match="600 different numbers"):
+            plot(mdata, "depth")
+
+
+def test_donor_scores_put_days_on_a_numeric_axis():
+    mdata = mf.datasets.simulate(600, {"rna": 12}, n_factors=2, n_donors=4, samples_per_donor=3)
+    mdata.obs["day"] = np.array([7, 0, 3])[mdata.obs["sample"].cat.codes]
+    mf.tl.factor(mdata, 2, donor_key="donor")
+    ax = mf.pl.donor_scores(mdata, "day", factors=1, show=False)
+    paths = np.array(ax.collections[0].get_segments())
+    assert list(ax.get_xticks()) == [0, 3, 7]
+    shifts = paths[:, :, 0] - [0, 3, 7]
+    np.testing.assert_allclose(shifts.T, [[-0.3375, -0.1125, 0.1125, 0.3375]] * 3)
+
+    mdata.obs["day"] = mdata.obs["day"].astype("category")
+    as_groups = mf.pl.donor_scores(mdata, "day", factors=1, show=False).collections[0].get_segments()
+    np.testing.assert_allclose(paths[:, :, 1], np.array(as_groups)[:, :, 1])
+
+
+def test_plots_of_classes_follow_new_names(fitted):
+    mdata = fitted.copy()
+    mf.tl.latent_classes(mdata, 3, n_init=1)
+    means = mf.pl.class_profiles(mdata, show=False).images[0].get_array()
+    mdata.obs["factor_class"] = mdata.obs["factor_class"].map({"Class1": "T", "Class2": HOSTILE, "Class3": "B"})
+    mdata.obs["factor_class"] = mdata.obs["factor_class"].astype(str)
+    names = ["T", "\u200b" + HOSTILE.replace("$", r"\$"), "B"]
+
+    ax = mf.pl.class_profiles(mdata, show=False)
+    assert [tick.rpartition(" (")[0] for tick in ticks(ax)] == names
+    np.testing.assert_array_equal(ax.images[0].get_array(), means)
+    ax = mf.pl.composition(mdata, show=False)
+    ax.figure.canvas.draw()
+    assert texts_by_place(ax)["legend"] == names[::-1]
 
 
 def test_covariate_association_picks_the_columns_that_can_say_something(fitted):
     mdata = fitted.copy()
-    mdata.obs["barcode"], mdata.obs["empty"] = mdata.obs_names, np.nan
+    mdata.obs["barcode"] = mdata.obs_names
+    mdata.obs["empty"] = np.nan
+    mdata.obs["constant"] = 3
+    mdata.obs["of two cells"] = np.r_[1, 2, np.full(598, np.nan)]
     for modality in mdata.mod.values():
         modality.obs["total"] = modality.X.sum(axis=1)
     rows = ticks(mf.pl.covariate_association(mdata, show=False))
@@ -193,18 +358,20 @@ def test_covariate_association_picks_the_columns_that_can_say_something(fitted):
 
 def test_the_embedding_pairs_points_with_scores_wherever_it_is_kept(fitted):
     mdata = fitted.copy()
-    own = mf.get.scores(mdata).loc[mdata["adt"].obs_names]
-    mdata["adt"].obsm["X_tsne"] = own[["Factor2", "Factor1"]].to_numpy()
+    scores = mf.get.scores(mdata).loc[mdata["adt"].obs_names]
+    mdata["adt"].obsm["X_tsne"] = scores[["Factor2", "Factor1"]].to_numpy()
     for basis in ("tsne", "adt:X_tsne"):
         ax = mf.pl.embedding(mdata, 2, basis=basis, show=False)
-        assert (len(ax.collections[0].get_array()), ax.get_xlabel()) == (len(own), "TSNE 1")
+        assert len(ax.collections[0].get_array()) == len(scores)
+        assert ax.get_xlabel() == "TSNE 1"
         np.testing.assert_allclose(ax.collections[0].get_offsets()[:, 0], ax.collections[0].get_array())
 
 
 def test_a_large_embedding_is_a_grid_of_means():
     mdata = mf.datasets.simulate(12_000, {"rna": 8}, n_factors=1)
     mf.tl.factor(mdata, 1)
-    scores, x = mdata.obsm["X_factor"][:, 0], np.random.default_rng(0).random(12_000)
+    scores = mdata.obsm["X_factor"][:, 0]
+    x = np.random.default_rng(0).random(12_000)
     mdata.obsm["X_umap"] = np.column_stack([x, scores])
     image = mf.pl.embedding(mdata, show=False).images[0]
     expected = stats.binned_statistic_2d(x, scores, scores, bins=len(image.get_array())).statistic.T
@@ -215,8 +382,11 @@ def test_a_large_embedding_is_a_grid_of_means():
 def test_plots_of_factors_need_only_what_is_stored(fitted):
     part = fitted[::2].copy()
     part["rna"].X = part["rna"].X * 3
-    for name in ("variance_explained", "loadings_heatmap", "psi", "score_uncertainty", "covariate_association"):
-        assert getattr(mf.pl, name)(part, show=False).has_data()
+    for plot in (mf.pl.variance_explained, mf.pl.loadings_heatmap, mf.pl.psi):
+        np.testing.assert_array_equal(pixels(plot(part, return_fig=True)), pixels(plot(fitted, return_fig=True)))
+    unscaled = fitted[::2].copy()
+    for plot in (mf.pl.score_uncertainty, mf.pl.covariate_association):
+        np.testing.assert_array_equal(pixels(plot(part, return_fig=True)), pixels(plot(unscaled, return_fig=True)))
     assert mf.pl.factor_correlation(part, show=False).get_title("right") == "over 300 cells"
 
 
@@ -249,5 +419,7 @@ def test_the_interferon_factor_can_be_read_off_the_plots(shared):
     adata = read_kang(shared)
     mf.tl.factor(adata, 5, donor_key="donor")
     shares = mf.pl.covariate_association(adata, "condition", show=False).images[0].get_array()[0]
-    assert shares.max() > 80
+    strongest, second, *_ = sorted(shares, reverse=True)
+    assert strongest > 80
+    assert second < 20
     assert {"ISG15", "IFIT3"} <= set(ticks(mf.pl.loadings(adata, int(shares.argmax()) + 1, show=False)))

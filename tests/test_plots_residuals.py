@@ -60,7 +60,9 @@ def test_a_subset_of_cells_has_the_residuals_of_the_whole(fitted):
     whole = np.column_stack([mf.get.residuals(fitted, "rna", kind=kind)["rna1"] for kind in ("fitted", "quantile")])
     drawn = np.asarray(ax.collections[0].get_offsets())
     assert len(drawn) == 100
-    assert np.abs(drawn[:, None] - whole).sum(axis=2).min(axis=1).max() < 1e-6
+    cells = np.abs(drawn[:, None] - whole).sum(axis=2).argmin(axis=1)
+    assert len(set(cells)) == 100
+    np.testing.assert_allclose(drawn, whole[cells], atol=1e-6)
     assert ax.get_title("right") == "100 of 1,200 cells, at random"
 
 
@@ -124,11 +126,14 @@ def test_a_noisy_donor_stands_out(n_donors):
 
 @pytest.mark.parametrize("kind", ["groups", "numbers"])
 def test_features_that_follow_a_column_are_named_and_no_others(kind):
-    mdata, rng = simulate(), np.random.default_rng(1)
+    mdata = simulate()
+    rng = np.random.default_rng(1)
     values = rng.choice([-1.0, 1.0], 1200) if kind == "groups" else rng.normal(size=1200)
     mdata["rna"].X[:, 4] += 0.5 * values
     mdata["rna"].X[:, 9] -= 0.5 * values
-    mdata.obs["batch"], mdata.obs["noise"] = np.where(np.arange(1200) < 50, np.nan, values), rng.permutation(values)
+    dtype = "category" if kind == "groups" else float
+    mdata.obs["batch"] = pd.Series(np.where(np.arange(1200) < 50, np.nan, values), mdata.obs_names, dtype=dtype)
+    mdata.obs["noise"] = pd.Series(rng.permutation(values), mdata.obs_names, dtype=dtype)
     ax = mf.pl.residuals_vs_obs(fit(mdata), "batch", show=False)
     assert {name for name in legend(ax) if name.startswith("mean of")} == {"mean of rna5", "mean of rna10"}
     assert np.diff(curve(ax, "mean of rna5")[[0, -1], 1]) > 0.5
@@ -136,9 +141,18 @@ def test_features_that_follow_a_column_are_named_and_no_others(kind):
     assert not any(name.startswith("mean of") for name in legend(mf.pl.residuals_vs_obs(mdata, "noise", show=False)))
 
 
+def test_a_few_numbers_get_a_mean_each_on_a_numeric_axis(fitted):
+    mdata = fitted.copy()
+    mdata.obs["day"] = np.repeat([7, 3, 0], [590, 20, 590])
+    ax = mf.pl.residuals_vs_obs(mdata, "day", features="rna1", show=False)
+    means = mf.get.residuals(mdata, "rna")["rna1"].groupby(mdata.obs["day"]).mean()
+    np.testing.assert_allclose(curve(ax, "rna1"), means.reset_index(), atol=1e-6)
+
+
 def test_rare_large_residuals_name_no_feature():
     rng = np.random.default_rng(0)
-    groups, sparse = rng.integers(40, size=500), 10.0 * (rng.random((500, 2000)) < 0.01)
+    groups = rng.integers(40, size=500)
+    sparse = 10.0 * (rng.random((500, 2000)) < 0.01)
     assert not len(profiles.dependent_features(groups, sparse - 0.1 + rng.normal(0, 0.01, (40, 2000))[groups], 3))
 
 
@@ -153,8 +167,10 @@ def test_small_groups_and_rare_modalities_are_not_lost_in_the_subset():
 
 def test_group_summaries_match_pandas():
     rng = np.random.default_rng(0)
-    groups, values = rng.choice([-1, 0, 2, 300], 200), np.where(rng.random(200) < 0.1, np.nan, rng.normal(size=200))
-    table, expected = profiles.by_group(groups, values), pd.Series(values).groupby(groups).agg(["mean", "median"])
+    groups = rng.choice([-1, 0, 2, 300], 200)
+    values = np.where(rng.random(200) < 0.1, np.nan, rng.normal(size=200))
+    table = profiles.by_group(groups, values)
+    expected = pd.Series(values).groupby(groups).agg(["mean", "median"])
     np.testing.assert_allclose(table[["mean", 0.5]], expected.loc[[0, 2, 300]])
     assert list(table.index) == [0, 2, 300]
 
@@ -169,17 +185,25 @@ def test_psi_ranks_the_features_and_names_the_lowest(fitted):
 
 
 def test_score_uncertainty_is_split_by_modalities(fitted):
-    ax, has_adt = mf.pl.score_uncertainty(fitted, show=False), fitted.obs_names.isin(fitted["adt"].obs_names)
+    ax = mf.pl.score_uncertainty(fitted, show=False)
+    has_adt = fitted.obs_names.isin(fitted["adt"].obs_names)
     for name, cells in {"all modalities": has_adt, "rna only": ~has_adt}.items():
         np.testing.assert_allclose(
             curve(ax, name)[:, 1], np.median(fitted.obsm["factor_variance"][cells] ** 0.5, axis=0)
         )
 
 
+def test_the_commonest_combination_of_modalities_comes_first():
+    mdata = fit(simulate(300, missing=0.8))
+    assert legend(mf.pl.score_uncertainty(mdata, show=False)) == ["rna only", "all modalities"]
+
+
 def test_convergence_draws_each_step_and_admits_failure(fitted):
-    ax, model = mf.pl.convergence(fitted, show=False), mf.get.model(fitted)
-    total = curve(ax, "rise")[:, 1].sum() - curve(ax, "fall")[:, 1].sum()
-    assert model.fit_.objectives[0] + total == pytest.approx(model.log_likelihood_, abs=1e-6)
+    ax = mf.pl.convergence(fitted, show=False)
+    model = mf.get.model(fitted)
+    changes = pd.Series(model.fit_.objectives).diff()
+    np.testing.assert_allclose(curve(ax, "rise"), changes[changes > 0].reset_index())
+    np.testing.assert_allclose(curve(ax, "fall"), changes[changes < 0].abs().reset_index())
     assert ax.get_title("right") == f"converged after {model.n_iter_} steps"
     stopped = simulate(300)["rna"].copy()
     with pytest.warns(ConvergenceWarning):
@@ -193,7 +217,10 @@ def test_an_anndata_with_gaps_and_without_donors():
     adata.X[np.random.default_rng(0).random(adata.shape) < 0.1] = np.nan
     axes = mf.pl.diagnostics(fit(adata, donor_key=None), show=False)
     assert axes[3].get_title("left") == "Convergence"
-    assert np.isfinite(curve(axes[0], "X")).all()
+    residuals = mf.get.residuals(adata).to_numpy()
+    expected, observed = curve(axes[0], "X").T
+    assert (observed[0], observed[-1]) == pytest.approx((np.nanmin(residuals), np.nanmax(residuals)))
+    assert np.abs(observed - expected)[np.abs(expected) < 2.5].max() < 0.12
     with pytest.raises(ValueError, match="donor_key"):
         mf.pl.residuals_by_donor(adata)
 

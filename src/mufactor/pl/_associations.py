@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,22 @@ from .._scverse.container import Data
 from .._scverse.results import load_result
 from .._scverse.stored import Stored
 from .._util.messages import unknown
-from ._figure import GREY, INK, PALETTE, Factors, documented, finish, label, one_or_all, panels, pick_factors
+from ._arguments import Factors, one_or_several, pick_factors
+from ._docs import documented
+from ._figure import OneOrMorePanels, finish, one_or_all, panels
+from ._style import GREY, INK, ORANGE
+from ._text import label
 
-MOST_COLUMNS, MOST_PANELS = 7, 48
+MOST_COLUMNS = 7
+MOST_PANELS = 48
+
+
+class _TermInGroup(NamedTuple):
+    """What one panel shows."""
+
+    term: str
+    group: str
+    rows: pd.DataFrame
 
 
 @documented
@@ -31,7 +44,7 @@ def associations(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OneOrMorePanels:
     """Plot the estimates and 95% intervals of :func:`mufactor.tl.associate`, in a panel for each term and group.
 
     Joint tests have no estimate, and aren't drawn. After `exclude`, the results with all features are in grey.
@@ -60,30 +73,33 @@ def associations(
     >>> table = mf.tl.associate(mdata, "~ condition")
     >>> ax = mf.pl.associations(mdata, show=False)
     """
-    table = load_result(Stored(data, key), "associate", key_added).value["table"]
-    table = table[~(table["df_num"] > 1) & table.groupby("term", observed=True)["estimate"].transform("count").gt(0)]
-    table = _choose(_choose(table.assign(group=table.get("group", "")), "term", terms), "group", groups)
-    names = list(table["factor"].unique())
-    names = [names[index] for index in pick_factors(names, factors)]
-    order = {term: place for place, term in enumerate(table["term"].unique())}
-    parts = sorted(table.groupby(["term", "group"], sort=False, observed=True), key=lambda part: order[part[0][0]])
-    if len(parts) > (most := MOST_PANELS if ax is None else 1):
-        raise ValueError(f"These results need {len(parts)} panels, and the most is {most}. Name `terms` or `groups`.")
-    rows = table.drop_duplicates("factor").set_index("factor").loc[names]
-    ticks = [f"{label(name, 22)}: {_leading(own)}" for name, own in rows["top_features"].items()]
-    n_groups = table["group"].nunique()
-    n_columns = min(len(parts), n_groups if len(order) > 1 and 1 < n_groups <= MOST_COLUMNS else 4)
-    size = 2.5 + (0.4 + 0.065 * max(map(len, ticks))) / n_columns, 1.5 + 0.22 * len(names)
-    axes = panels(len(parts), n_columns, size, sharey=True) if ax is None else [ax]
+    table = _with_estimates(load_result(Stored(data, key), "associate", key_added).value["table"])
+    table = _choose(table, "term", terms)
+    table = _choose(table, "group", groups)
+    tested = list(table["factor"].unique())
+    names = [tested[index] for index in pick_factors(tested, factors)]
+    parts = _split(table)
+    most_panels = MOST_PANELS if ax is None else 1
+    if len(parts) > most_panels:
+        raise ValueError(
+            f"These results need {len(parts)} panels, and the most is {most_panels}. Name `terms` or `groups`."
+        )
+
+    ticks = _factor_ticks(table, names)
+    axes = _make_panels(table, len(parts), ticks) if ax is None else [ax]
     first_of_term: dict[str, Axes] = {}
-    for own, ((term, group), part) in zip(axes, parts, strict=True):
-        if first_of_term.setdefault(term, own) is not own:
-            own.sharex(first_of_term[term])
-        _draw(own, part.set_index("factor").reindex(names), fdr)
-        own.set_title("\n".join(label(text, 32) for text in (term, group) if text), fontsize=9)
-        own.set_xlabel(_axis_label(part[part["factor"].isin(names)]), fontsize=8)
+    for part_ax, part in zip(axes, parts, strict=True):
+        if part.term in first_of_term:
+            part_ax.sharex(first_of_term[part.term])
+        else:
+            first_of_term[part.term] = part_ax
+        _draw(part_ax, part.rows.set_index("factor").reindex(names), fdr)
+        title_lines = [label(text, 32) for text in (part.term, part.group) if text]
+        part_ax.set_title("\n".join(title_lines), fontsize=9)
+        part_ax.set_xlabel(_axis_label(part.rows[part.rows["factor"].isin(names)]), fontsize=8)
     axes[0].set_yticks(range(len(names)), ticks, fontsize=8)
     axes[0].set_ylim(len(names) - 0.4, -0.6)
+
     style: dict[str, Any] = {"handles": _legend(table, fdr), "frameon": False, "fontsize": 8, "handletextpad": 0.2}
     if ax is None:
         axes[0].figure.legend(loc="outside lower right", ncols=3, **style)
@@ -92,29 +108,69 @@ def associations(
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 
 
+def _with_estimates(table: pd.DataFrame) -> pd.DataFrame:
+    """Keep the terms that can be drawn. A test without `groupby` gets one group, which has no name."""
+    is_joint = table["df_num"] > 1
+    n_estimates = table.groupby("term", observed=True)["estimate"].transform("count")
+    table = table[~is_joint & (n_estimates > 0)]
+    return table if "group" in table else table.assign(group="")
+
+
 def _choose(table: pd.DataFrame, column: str, wanted: str | Iterable[str] | None) -> pd.DataFrame:
     if wanted is None:
         return table
-    values, chosen = table[column].astype(str), np.zeros(len(table), dtype=bool)
-    bare = values.str.replace(r"\[[^\]]*\]", "", regex=True) if column == "term" else values
-    for name in map(str, wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]):
-        if not (found := ((values == name) | (bare == name)).to_numpy()).any():
-            raise KeyError(unknown(column, name, filter(None, values)))
-        chosen |= found
-    if not chosen.any():
+    values = table[column].astype(str)
+    # "condition" stands for "condition[T.treated]" and for the column's other coefficients.
+    without_levels = values.str.replace(r"\[[^\]]*\]", "", regex=True) if column == "term" else values
+    is_chosen = np.zeros(len(table), dtype=bool)
+    for name in one_or_several(wanted):
+        matches = (values == str(name)) | (without_levels == str(name))
+        if not matches.any():
+            raise KeyError(unknown(column, str(name), values[values != ""]))
+        is_chosen |= matches.to_numpy()
+    if not is_chosen.any():
         raise ValueError(f"`{column}s` is empty. Name at least one.")
-    return table[chosen]
+    return table[is_chosen]
 
 
-def _leading(top_features: str) -> str:
-    return ", ".join(label(name, 16) for name in top_features.split(", ")[:2])
+def _split(table: pd.DataFrame) -> list[_TermInGroup]:
+    parts = []
+    for term, term_rows in table.groupby("term", sort=False, observed=True):
+        for group, rows in term_rows.groupby("group", sort=False, observed=True):
+            parts.append(_TermInGroup(term, group, rows))
+    return parts
+
+
+def _factor_ticks(table: pd.DataFrame, names: list[str]) -> list[str]:
+    """Follow each factor's name with its two leading features."""
+    top_features = table.drop_duplicates("factor").set_index("factor")["top_features"]
+    ticks = []
+    for name in names:
+        leading = [label(feature, 16) for feature in top_features[name].split(", ")[:2]]
+        ticks.append(f"{label(name, 22)}: {', '.join(leading)}")
+    return ticks
+
+
+def _make_panels(table: pd.DataFrame, n_panels: int, ticks: list[str]) -> list[Axes]:
+    """Give each term a row of panels, if its groups fit in one."""
+    n_groups = table["group"].nunique()
+    has_row_per_term = table["term"].nunique() > 1 and 1 < n_groups <= MOST_COLUMNS
+    n_columns = min(n_panels, n_groups if has_row_per_term else 4)
+    tick_width = 0.4 + 0.065 * max(len(tick) for tick in ticks)
+    width = 2.5 + tick_width / n_columns
+    height = 1.5 + 0.22 * len(ticks)
+    return panels(n_panels, n_columns, (width, height), sharey=True)
 
 
 def _axis_label(rows: pd.DataFrame) -> str:
-    unit, *others = rows["unit"].unique()
-    lines = [f"Change ({unit})", *(f"donor factors: {other}" for other in others)]
+    units = rows["unit"].unique()
+    lines = [f"Change ({units[0]})"]
+    for unit in units[1:]:
+        lines.append(f"donor factors: {unit}")
     lines.append(f"{rows['n_donors'].max()} donors, {rows['design'].iloc[0]}")
-    return "\n".join(lines + ["includes cell-type composition"] * bool(rows["includes_composition"].any()))
+    if rows["includes_composition"].any():
+        lines.append("includes cell-type composition")
+    return "\n".join(lines)
 
 
 def _draw(ax: Axes, rows: pd.DataFrame, fdr: float) -> None:
@@ -124,8 +180,9 @@ def _draw(ax: Axes, rows: pd.DataFrame, fdr: float) -> None:
         ax.hlines(at + 0.2, rows["ci_low_all_features"], rows["ci_high_all_features"], color=GREY, lw=1)
         ax.scatter(rows["estimate_all_features"], at + 0.2, s=10, color=GREY, marker="s", lw=0)
         at -= 0.15
-    found = (rows["qvalue"] < fdr).to_numpy()
-    edges, faces = np.where(found, PALETTE[1], INK).tolist(), np.where(found, PALETTE[1], "white").tolist()
+    is_significant = (rows["qvalue"] < fdr).to_numpy()
+    edges = np.where(is_significant, ORANGE, INK).tolist()
+    faces = np.where(is_significant, ORANGE, "white").tolist()
     ax.hlines(at, rows["ci_low"], rows["ci_high"], color=edges, lw=1.2)
     ax.scatter(rows["estimate"], at, s=22, facecolors=faces, edgecolors=edges, zorder=3)
     ax.xaxis.set_major_locator(MaxNLocator(4))
@@ -134,6 +191,10 @@ def _draw(ax: Axes, rows: pd.DataFrame, fdr: float) -> None:
 
 
 def _legend(table: pd.DataFrame, fdr: float) -> list[Line2D]:
-    entries = [(f"q < {fdr:g}", PALETTE[1], PALETTE[1], "o"), (f"q ≥ {fdr:g}", INK, "white", "o")]
-    entries += [("with all features", GREY, GREY, "s")] * ("estimate_all_features" in table)
-    return [Line2D([], [], label=name, mec=edge, mfc=face, marker=m, ms=5, ls="") for name, edge, face, m in entries]
+    entries = [
+        Line2D([], [], label=f"q < {fdr:g}", mec=ORANGE, mfc=ORANGE, marker="o", ms=5, ls=""),
+        Line2D([], [], label=f"q ≥ {fdr:g}", mec=INK, mfc="white", marker="o", ms=5, ls=""),
+    ]
+    if "estimate_all_features" in table:
+        entries.append(Line2D([], [], label="with all features", mec=GREY, mfc=GREY, marker="s", ms=5, ls=""))
+    return entries

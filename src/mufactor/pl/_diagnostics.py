@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,22 @@ from matplotlib.axes import Axes
 from .._scverse.container import Data
 from .._scverse.results import current_results, load_result
 from .._scverse.stored import Stored
-from . import _qq, _residuals_vs_fitted, _residuals_vs_obs, _scale_location
 from ._convergence import convergence
-from ._figure import documented, finish, longest, panels
+from ._docs import documented
+from ._figure import OneOrMorePanels, finish, panels
 from ._groups import read_groups
 from ._psi import psi
-from ._residuals import Residuals
+from ._qq import draw_qq
+from ._residuals import DrawnResiduals
+from ._residuals_vs_fitted import draw_against_fitted
+from ._residuals_vs_obs import draw_against_column
+from ._scale_location import draw_scale_location
 from ._score_uncertainty import score_uncertainty
+from ._text import longest
+
+# The shared legend's width, and that of each entry's mark, in letters.
+LEGEND_WIDTH = 165
+MARK_WIDTH = 9
 
 
 @documented
@@ -27,7 +37,7 @@ def diagnostics(
     key: str = "factor",
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OneOrMorePanels:
     """Draw the main checks of a fit on one page. It needs nothing but the fit and its data.
 
     The panels are :func:`qq`, :func:`residuals_vs_fitted`, :func:`scale_location`, :func:`residuals_by_donor` (or
@@ -53,44 +63,64 @@ def diagnostics(
     >>> axes = mf.pl.diagnostics(mdata, show=False)
     """
     stored = Stored(data, key)
-    column, donors = read_groups(stored, None)
-    sample = Residuals(stored, None, None, gene_symbols, max_cells, rng, donors.codes)
-    axes = panels(6, 3, (4.2, 3.5 + max(longest(donors.categories), longest(stored.factor_names)) / 2))
-    for ax, plot in zip(axes, (_qq, _residuals_vs_fitted, _scale_location), strict=False):
-        plot.draw(ax, sample)
-    if column:
-        _residuals_vs_obs.draw(axes[3], sample, column, donors)
-    else:
-        convergence(data, key=key, ax=axes[3])
-    psi(data, gene_symbols=gene_symbols, key=key, ax=axes[4])
-    score_uncertainty(data, key=key, ax=axes[5])
+    donors = read_groups(stored, None)
+    sample = DrawnResiduals(stored, gene_symbols=gene_symbols, max_cells=max_cells, rng=rng, groups=donors.labels.codes)
+    tick_length = max(longest(donors.labels.categories), longest(stored.factor_names))
+    axes = panels(6, n_columns=3, size=(4.2, 3.5 + tick_length / 2))
+    qq_ax, fitted_ax, scale_ax, donors_ax, noise_ax, scores_ax = axes
 
-    titles = "Q-Q", "Residuals", "Scale-location", "Donors" if column else "Convergence", "Noise", "Scores"
+    draw_qq(qq_ax, sample)
+    draw_against_fitted(fitted_ax, sample)
+    draw_scale_location(scale_ax, sample)
+    if donors.column:
+        draw_against_column(donors_ax, sample, donors.column, donors.labels)
+    else:
+        convergence(data, key=key, ax=donors_ax)
+    psi(data, gene_symbols=gene_symbols, key=key, ax=noise_ax)
+    score_uncertainty(data, key=key, ax=scores_ax)
+
+    titles = ["Q-Q", "Residuals", "Scale-location", "Donors" if donors.column else "Convergence", "Noise", "Scores"]
     for ax, title in zip(axes, titles, strict=True):
         ax.set_title(title, loc="left", fontsize=10, fontweight="bold")
-    _merge_legends(axes[:5])
-    if legend := axes[5].get_legend():
-        legend.set_bbox_to_anchor(None)
-        legend.set_loc("best")
-    axes[0].figure.supxlabel(_verdict(stored), fontsize=10)
+    _merge_legends([qq_ax, fitted_ax, scale_ax, donors_ax, noise_ax])
+    # In this panel colours aren't modalities, so it keeps its legend.
+    scores_legend = scores_ax.get_legend()
+    if scores_legend is not None:
+        scores_legend.set_bbox_to_anchor(None)
+        scores_legend.set_loc("best")
+    qq_ax.figure.supxlabel(_verdict(stored), fontsize=10)
     return finish(axes, show=show, return_fig=return_fig)
 
 
 def _merge_legends(axes: list[Axes]) -> None:
-    entries: dict[str, Any] = {}
-    for legend in filter(None, (ax.get_legend() for ax in axes)):
+    """Replace the panels' legends by one above the figure, which has each entry once."""
+    handles: dict[str, Any] = {}
+    for ax in axes:
+        legend = ax.get_legend()
+        if legend is None:
+            continue
         for text, handle in zip(legend.get_texts(), legend.legend_handles, strict=True):
-            entries.setdefault(text.get_text(), handle)
+            handles.setdefault(text.get_text(), handle)
         legend.remove()
-    n_rows = 1 + sum(len(text) + 9 for text in entries) // 165
-    style: dict[str, Any] = {"ncols": -(-len(entries) // n_rows), "frameon": False, "fontsize": 9, "columnspacing": 1.2}
-    axes[0].figure.legend(entries.values(), entries, loc="outside upper center", **style)
+    n_letters = sum(len(text) + MARK_WIDTH for text in handles)
+    n_rows = 1 + n_letters // LEGEND_WIDTH
+    axes[0].figure.legend(
+        handles=list(handles.values()),
+        labels=list(handles),
+        loc="outside upper center",
+        ncols=math.ceil(len(handles) / n_rows),
+        frameon=False,
+        fontsize=9,
+        columnspacing=1.2,
+    )
 
 
 def _verdict(stored: Stored) -> str:
-    fit, names = stored.fit, current_results(stored, "diagnose")
-    text = f"The fit {'converged' if fit.converged else 'did NOT converge'} in {fit.n_steps} steps."
+    outcome = "converged" if stored.fit.converged else "did NOT converge"
+    text = f"The fit {outcome} in {stored.fit.n_steps} steps."
+    names = current_results(stored, "diagnose")
     if not names:
         return f"{text} For checks with thresholds and advice, run mf.tl.diagnose."
     checks = load_result(stored, "diagnose", names[-1]).value
-    return f"{text} Flagged: {', '.join(checks.index[checks['flagged']]) or 'nothing'}."
+    flagged = ", ".join(checks.index[checks["flagged"]])
+    return f"{text} Flagged: {flagged or 'nothing'}."

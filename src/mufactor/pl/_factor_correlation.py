@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -10,10 +8,14 @@ from .. import get
 from .._scverse.container import Data
 from .._scverse.stored import Stored
 from .._util.messages import unknown
-from ._figure import DIVERGING, documented, finish, heatmap, heatmap_panel, note
+from ._docs import documented
+from ._figure import OnePanel, finish
+from ._heatmap import heatmap, heatmap_panel, numbers_in
+from ._style import DIVERGING
+from ._text import note
 
 LEVELS = ("cells", "donors", "model")
-MOST_WITH_NUMBERS = 15
+MOST_FACTORS_WITH_NUMBERS = 15
 
 
 @documented
@@ -25,7 +27,7 @@ def factor_correlation(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot the correlations between factors.
 
     Parameters
@@ -47,19 +49,21 @@ def factor_correlation(
     """
     if level not in LEVELS:
         raise ValueError(unknown("level", level, LEVELS))
-    stored = Stored(data, key)
     if level == "model":
-        table = pd.DataFrame(stored.fit.factor_covariance, stored.factor_names, stored.factor_names)
+        fit = Stored(data, key).fit
+        table = pd.DataFrame(fit.factor_covariance, index=fit.factor_names, columns=fit.factor_names)
         source = "in the model"
     else:
-        values = get.scores(data, key=key) if level == "cells" else get.donor_scores(data, key=key)
-        if len(values) < 3:
-            raise ValueError(f"A correlation needs at least 3 {level}, and there are {len(values)}. Use another level.")
-        table = pd.DataFrame(np.atleast_2d(np.corrcoef(values, rowvar=False)), values.columns, values.columns)
-        source = f"over {len(values):,} {level}"
-    has_numbers = len(table) <= MOST_WITH_NUMBERS
-    texts = np.vectorize(lambda r: f"{r:z.2f}".replace("-", "−"))(table) if has_numbers else None
-    own = heatmap_panel(ax, table, (0.42, 0.36) if has_numbers else (0.17, 0.17))
-    heatmap(own, table, "Correlation", DIVERGING, (-1, 1), texts)
-    note(own, source)
-    return finish(own, show=show, return_fig=return_fig, ax=ax)
+        scores = get.scores(data, key=key) if level == "cells" else get.donor_scores(data, key=key)
+        if len(scores) < 3:
+            raise ValueError(f"A correlation needs at least 3 {level}, and there are {len(scores)}. Use another level.")
+        correlations = np.atleast_2d(np.corrcoef(scores, rowvar=False))
+        table = pd.DataFrame(correlations, index=scores.columns, columns=scores.columns)
+        source = f"over {len(scores):,} {level}"
+
+    has_numbers = len(table) <= MOST_FACTORS_WITH_NUMBERS
+    texts = numbers_in(table, decimals=2) if has_numbers else None
+    plot_ax = heatmap_panel(ax, table, (0.42, 0.36) if has_numbers else (0.17, 0.17))
+    heatmap(plot_ax, table, "Correlation", DIVERGING, (-1, 1), texts)
+    note(plot_ax, source)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)

@@ -2,55 +2,98 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from .._scverse.stored import Stored
-from .._util.labels import as_categorical, is_number
-from ._figure import inches, longest, name_ticks
+from .._util.grouping import Crossing, cross
+from .._util.labels import as_categorical, as_variable, is_number
+from ._figure import width_of
+from ._text import longest, name_ticks
 
-MOST_NUMERIC_LEVELS = 12
+MOST_NUMBERS_AS_GROUPS = 50
 MOST_NAMES = 60
+INCHES_PER_UPRIGHT_NAME = 0.12
+PAGE_WIDTH = 12
+"""In inches."""
+
+
+class NamedGroups(NamedTuple):
+    """The groups of a column."""
+
+    column: str
+    """Empty if all cells are one group."""
+    labels: pd.Categorical
+    """(cells,)"""
 
 
 def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
-    """Read a column as groups, unless it holds many different numbers and isn't the fit's donors or samples."""
+    """Read labels as groups, and numbers as floats that are NaN unless finite. Donors and samples are always labels."""
     column = stored.container.column(name)
-    is_design = name in (stored.origin.donor_key, stored.origin.sample_key)
-    if is_number(column) and not is_design and column.nunique() > MOST_NUMERIC_LEVELS:
-        values = column.to_numpy(dtype=float, na_value=np.nan)
-        return np.where(np.isfinite(values), values, np.nan)
-    if column.isna().all():
-        raise ValueError(f"The column {name!r} has no values. Choose another.")
-    return as_categorical(column, keep_order=True)
+    values = as_categorical(column, keep_order=True) if _is_donor_or_sample(stored, name) else as_variable(column)
+    if isinstance(values, np.ndarray):
+        values = np.where(np.isfinite(values), values, np.nan)
+    _require_values(name, values)
+    return values
 
 
-def read_groups(stored: Stored, groupby: str | None) -> tuple[str, pd.Categorical]:
-    """Read and name the groups of a column. By default they are the donors, if the fit has any, or else all cells."""
+def read_groups(stored: Stored, groupby: str | None) -> NamedGroups:
+    """Read a column that can only mean groups. By default they are the donors, if the fit has any, or all cells."""
     if groupby is None and stored.fit.has_donors:
         groupby = stored.origin.donor_key
     if groupby is None:
-        return "", pd.Categorical.from_codes(np.zeros(len(stored.cells), dtype=int), ["all cells"])
-    groups = read_column(stored, groupby)
-    if not isinstance(groups, pd.Categorical):
+        return NamedGroups("", single_group(len(stored.cells)))
+    column = stored.container.column(groupby)
+    if is_number(column) and not _is_donor_or_sample(stored, groupby) and column.nunique() > MOST_NUMBERS_AS_GROUPS:
         raise ValueError(
-            f"The column {groupby!r} holds numbers. Group them with `pandas.cut` or `.astype('category')`."
+            f"The column {groupby!r} holds {column.nunique():,} different numbers. "
+            "Group them with `pandas.cut` or `.astype('category')`."
         )
-    return groupby, groups
+    _require_values(groupby, column)
+    return NamedGroups(groupby, as_categorical(column, keep_order=True))
+
+
+def single_group(n_cells: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(np.zeros(n_cells, dtype=int), ["all cells"])
+
+
+def _is_donor_or_sample(stored: Stored, name: str) -> bool:
+    return name in (stored.origin.donor_key, stored.origin.sample_key)
+
+
+def _require_values(name: str, values: Any) -> None:
+    if pd.isna(values).all():
+        raise ValueError(f"The column {name!r} has no values. Choose another.")
+
+
+def patterns(observed: np.ndarray) -> Crossing:
+    """Find the combinations of modalities in `observed`, (cells, modalities). The commonest comes first."""
+    combinations = cross(*observed.T)
+    commonest_first = np.argsort(-combinations.sizes, kind="stable")
+    ranks = np.argsort(commonest_first)
+    return Crossing(of_row=ranks[combinations.of_row], first_row=combinations.first_row[commonest_first])
 
 
 def size_for(names: Any, n_series: int = 1, height: float = 3.2) -> tuple[float, float]:
     """Size a panel that has these groups along its x axis."""
     width = float(np.clip(1.2 + (0.2 + 0.1 * n_series) * len(names), 2.8, 11))
-    return width, height + 0.9 * longest(names) * (longest(names) * len(names) > 0.6 * width)
+    names_will_turn = longest(names) * len(names) > 0.6 * width
+    if names_will_turn:
+        height += 0.9 * longest(names)
+    return width, height
+
+
+def columns_that_fit(width: float) -> int:
+    """Count the panels of this width to put in a row."""
+    return int(np.clip(PAGE_WIDTH // width, 1, 3))
 
 
 def room_for_names(ax: Axes) -> int:
     """Count the upright names that fit along a panel's x axis."""
-    return min(MOST_NAMES, int(inches(ax)[0] / 0.12) + 1)
+    return min(MOST_NAMES, int(width_of(ax) / INCHES_PER_UPRIGHT_NAME) + 1)
 
 
 def name_groups(ax: Axes, names: Any, is_named: bool = True) -> None:
@@ -60,20 +103,17 @@ def name_groups(ax: Axes, names: Any, is_named: bool = True) -> None:
 
 
 def ranges(ax: Axes, at: np.ndarray, table: pd.DataFrame, color: Any, n_marks: int, name: str | None = None) -> None:
-    """Draw each row's central 95% as a thin line, its central half as a thick one, and its median as a dot."""
+    """Draw each row's central 95% as a thin line, its central half as a thick one, and its median as a dot.
+
+    `table` has a column for each quantile. The more marks a panel has, the thinner they are.
+    """
     weight = float(np.clip(220 / n_marks, 1.2, 5))
     ax.vlines(at, table[0.025], table[0.975], color=color, lw=max(weight / 4.5, 0.5))
     ax.vlines(at, table[0.25], table[0.75], color=color, lw=weight)
     ax.plot(at, table[0.5], "o", ms=1.5 + weight, color=color, mec="white", mew=weight / 7, label=name)
 
 
-def dodge(index: int, n: int) -> float:
-    """Shift one of n marks that share a place."""
-    return (index - (n - 1) / 2) * min(0.25, 0.75 / n)
-
-
-def patterns(observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rank each cell's combination of modalities, from the commonest, and find one cell that has each."""
-    codes = pd.DataFrame(observed).groupby(list(range(observed.shape[1]))).ngroup().to_numpy()
-    codes = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))[codes]
-    return codes, np.unique(codes, return_index=True)[1]
+def dodge(index: int, n_marks: int) -> float:
+    """Shift one of several marks that share a place."""
+    from_middle = index - (n_marks - 1) / 2
+    return from_middle * min(0.25, 0.75 / n_marks)

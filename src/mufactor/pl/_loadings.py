@@ -1,29 +1,19 @@
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from scipy import stats
 
 from .._fit.estimates import Estimates
 from .._scverse.container import Data
-from .._scverse.results import load_result, result_names
+from .._scverse.results import current_results, load_result
 from .._scverse.stored import Stored
+from ._arguments import Factors, check_positive, pick_factors
+from ._docs import documented
 from ._features import DrawnFeatures
-from ._figure import (
-    INK,
-    Factors,
-    check_positive,
-    documented,
-    finish,
-    label,
-    longest,
-    name_ticks,
-    one_or_all,
-    panels_for,
-    pick_factors,
-)
+from ._figure import OneOrMorePanels, columns_for, factor_panels, finish, one_or_all
+from ._style import INK
+from ._text import label, longest, name_ticks
 
 
 @documented
@@ -38,7 +28,7 @@ def loadings(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OneOrMorePanels:
     """Plot the features with the largest standardised loadings, of either sign, in a panel for each factor.
 
     After :func:`mufactor.tl.uncertainty` they have 95% intervals.
@@ -66,44 +56,53 @@ def loadings(
     """
     check_positive(n_top=n_top)
     stored = Stored(data, key)
-    chosen = pick_factors(stored.factor_names, factors, 8 if ax is None else 1)
+    chosen = pick_factors(stored.factor_names, factors, default=8 if ax is None else 1)
     features = DrawnFeatures(stored, modality, gene_symbols)
-    values, margins = features.loadings, _margins(stored, features)
-    tops = [features.top(factor, n_top) for factor in chosen]
-    tops = [top[np.argsort(-values[factor, top], kind="stable")] for factor, top in zip(chosen, tops, strict=True)]
+    margins = _margins(stored, features)
+    tops = [_most_positive_first(features, factor, n_top) for factor in chosen]
+    shown = np.concatenate(tops)
 
-    n_rows = max(map(len, tops))
-    size = 1.9 + longest(["", *features.labels[np.concatenate(tops)]]), 0.18 * n_rows + 1.0
-    axes = panels_for(len(chosen), ax, 4 if len(chosen) != 9 else 3, size)
-    for own, factor, top in zip(axes, chosen, tops, strict=True):
+    n_rows = max(len(top) for top in tops)
+    width = 1.9 + longest(features.labels[shown])
+    height = 0.18 * n_rows + 1.0
+    axes = factor_panels(len(chosen), ax, columns_for(len(chosen)), (width, height))
+    for factor_ax, factor, top in zip(axes, chosen, tops, strict=True):
         rows = np.arange(len(top))
-        own.barh(rows, values[factor, top], 0.7, color=features.colors[top])
-        own.axvline(0, color=INK, lw=0.8)
+        values = features.loadings[factor, top]
+        factor_ax.barh(rows, values, height=0.7, color=features.colors[top])
+        factor_ax.axvline(0, color=INK, lw=0.8)
         if margins is not None:
-            own.errorbar(values[factor, top], rows, xerr=margins[factor, top], fmt="none", color="black", lw=1)
-        name_ticks(own, "y", features.labels[top])
-        own.tick_params(axis="y", length=0)
-        own.locator_params(axis="x", nbins=3)
-        own.spines["left"].set_visible(False)
-        own.set_ylim(max(n_rows, 1) - 0.4, -0.6)
-        own.set_title(label(stored.factor_names[factor]), fontsize=11)
-        own.set_xlabel("Standardised loading" + ("" if margins is None else ", 95% CI"), fontsize=9)
-    features.legend(axes, np.concatenate(tops), on_figure=ax is None)
+            factor_ax.errorbar(values, rows, xerr=margins[factor, top], fmt="none", color="black", lw=1)
+        name_ticks(factor_ax, "y", features.labels[top])
+        factor_ax.tick_params(axis="y", length=0)
+        factor_ax.locator_params(axis="x", nbins=3)
+        factor_ax.spines["left"].set_visible(False)
+        factor_ax.set_ylim(max(n_rows, 1) - 0.4, -0.6)
+        factor_ax.set_title(label(stored.factor_names[factor]), fontsize=11)
+        factor_ax.set_xlabel("Standardised loading" if margins is None else "Standardised loading, 95% CI", fontsize=9)
+    features.legend(axes[0], shown, on_figure=ax is None)
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 
 
+def _most_positive_first(features: DrawnFeatures, factor: int, n_top: int) -> np.ndarray:
+    top = features.top(factor, n_top)
+    return top[np.argsort(-features.loadings[factor, top], kind="stable")]
+
+
 def _margins(stored: Stored, features: DrawnFeatures) -> np.ndarray | None:
-    """Find half the width of each standardised loading's 95% interval, from the latest standard errors."""
-    names = result_names(stored, "uncertainty")
+    """Find half the width of each standardised loading's 95% interval, (factors, features), from the latest errors."""
+    names = current_results(stored, "uncertainty")
     if not names:
         return None
     fit = stored.fit
-    slot = stored.keys.errors(names[-1]).loadings
+    latest = names[-1]
+    slot = stored.keys.errors(latest).loadings
     errors = np.full((len(fit.features.input_names), fit.n_factors), np.nan)
     for modality, places in stored.places.items():
         varm = stored.container.modalities[modality].varm
         if slot in varm:
-            errors[places[places >= 0]] = np.asarray(varm[slot])[places >= 0]
+            is_in_model = places >= 0
+            errors[places[is_in_model]] = np.asarray(varm[slot])[is_in_model]
     standardised = errors[fit.features.fitted] / np.sqrt(Estimates(fit).total_variance)[:, None]
-    df = load_result(stored, "uncertainty", names[-1]).value["df"]
+    df = load_result(stored, "uncertainty", latest).value["df"]
     return stats.t.ppf(0.975, df) * standardised[features.places].T

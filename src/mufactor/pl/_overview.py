@@ -3,12 +3,21 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import INK, colors, documented, finish, label, longest, name_ticks, panel
+from ._docs import documented
+from ._figure import OnePanel, finish, panel
 from ._groups import MOST_NAMES, patterns, read_groups, size_for
+from ._style import INK, colors
+from ._text import label, longest, name_ticks
+
+MISSING = "#E5E5E5"
+BAR_HEIGHT = 0.8
+NAMES_ACROSS = 45
+"""How many upright names fit side by side."""
 
 
 @documented
@@ -20,14 +29,15 @@ def overview(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot which cells have which of the fitted modalities. Grey is missing.
 
     Parameters
     ----------
     {data}
     groupby
-        An `obs` column to sort the cells by. By default the donors. Cells without a value come last.
+        An `obs` column of groups to sort the cells by, which may be up to 50 different numbers. By default the
+        donors. Cells without a value come last.
     {key}
     {ax}
     {show}
@@ -40,43 +50,51 @@ def overview(
     >>> ax = mf.pl.overview(mdata, show=False)
     """
     stored = Stored(data, key)
-    (title, groups), observed = read_groups(stored, groupby), stored.observed
-    codes = np.where(groups.codes < 0, len(groups.categories), groups.codes.astype(np.intp))
-    observed = observed[np.lexsort([patterns(observed)[0], codes])]
-    modalities, names = stored.fit.schema.modalities, []
-    height = size_for(groups.categories, height=0.55 * len(modalities) + 1.1)[1]
-    own = panel(ax, (7 + longest(modality.name for modality in modalities), height))
-    for row, (modality, color) in enumerate(zip(modalities, colors(len(modalities)), strict=True)):
-        starts, stops = np.flatnonzero(np.diff(observed[:, row], prepend=False, append=False)).reshape(-1, 2).T
-        own.barh(row, len(observed), 0.8, color="#E5E5E5")
-        own.broken_barh(
-            list(zip(starts, stops - starts, strict=True)),
-            (row - 0.4, 0.8),
-            color=color,
-            lw=0,
-            label=label(modality.name),
-        )
-        counts = f"{observed[:, row].sum():,} cells\n{len(modality.fitted):,} features"
-        own.annotate(counts, (1.01, row), xycoords=("axes fraction", "data"), va="center", fontsize=8, color=INK)
-        names.append(label(modality.name) if stored.container.is_multimodal else "")
-    own.set_yticks(range(len(names)), names)
-    own.set(
-        xlim=(0, len(observed)), ylim=(len(names) - 0.5, -0.5), xlabel=f"Cells, by {label(title)}" if title else "Cells"
-    )
-    own.tick_params(axis="y", length=0)
-    own.spines[:].set_visible(False)
-    if title:
-        _mark_groups(own, np.bincount(codes)[: len(groups.categories)], groups.categories, len(observed))
-    return finish(own, show=show, return_fig=return_fig, ax=ax)
+    column, groups = read_groups(stored, groupby)
+    n_groups = len(groups.categories)
+    codes = np.where(groups.codes < 0, n_groups, groups.codes.astype(np.intp))
+    # Within a group, cells with the same modalities stand together.
+    order = np.lexsort([patterns(stored.observed).of_row, codes])
+    observed = stored.observed[order]
+    n_cells, n_modalities = observed.shape
+
+    names = stored.fit.modality_names
+    _, height = size_for(groups.categories, height=0.55 * n_modalities + 1.1)
+    plot_ax = panel(ax, (7 + longest(names), height))
+    for row, color in enumerate(colors(n_modalities)):
+        n_features = len(stored.fit.schema.modalities[row].fitted)
+        _draw_modality(plot_ax, row, observed[:, row], name=names[row], color=color, n_features=n_features)
+    ticks = [label(name) if stored.container.is_multimodal else "" for name in names]
+    plot_ax.set_yticks(range(n_modalities), ticks)
+    plot_ax.set(xlim=(0, n_cells), ylim=(n_modalities - 0.5, -0.5))
+    plot_ax.set_xlabel(f"Cells, by {label(column)}" if column else "Cells")
+    plot_ax.tick_params(axis="y", length=0)
+    plot_ax.spines[:].set_visible(False)
+    if column:
+        _mark_groups(plot_ax, np.bincount(codes)[:n_groups], groups.categories, n_cells)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
 
 
-def _mark_groups(ax: Axes, sizes: np.ndarray, names: Any, n_cells: int) -> None:
+def _draw_modality(ax: Axes, row: int, has_modality: np.ndarray, *, name: str, color: Any, n_features: int) -> None:
+    """Colour each run of cells that have a modality. `has_modality` is (cells,)."""
+    edges = np.flatnonzero(np.diff(has_modality, prepend=False, append=False))
+    spans = [(start, stop - start) for start, stop in edges.reshape(-1, 2)]
+    ax.barh(row, len(has_modality), height=BAR_HEIGHT, color=MISSING)
+    ax.broken_barh(spans, (row - BAR_HEIGHT / 2, BAR_HEIGHT), color=color, lw=0, label=label(name))
+    counts = f"{has_modality.sum():,} cells\n{n_features:,} features"
+    ax.annotate(counts, (1.01, row), xycoords=("axes fraction", "data"), va="center", fontsize=8, color=INK)
+
+
+def _mark_groups(ax: Axes, sizes: np.ndarray, names: pd.Index, n_cells: int) -> None:
     """Separate the groups, and name as many as have room."""
     stops = np.cumsum(sizes)
-    centres, named = stops - sizes / 2, [0]
     if len(sizes) <= MOST_NAMES:
-        ax.vlines(stops[stops < n_cells], *ax.get_ylim(), color="white", lw=1)
+        bottom, top = ax.get_ylim()
+        ax.vlines(stops[stops < n_cells], bottom, top, color="white", lw=1)
+    centres = stops - sizes / 2
+    named = [0]
     for group in range(1, len(sizes)):
-        if centres[group] - centres[named[-1]] > n_cells / 45:
+        if centres[group] - centres[named[-1]] > n_cells / NAMES_ACROSS:
             named.append(group)
-    name_ticks(ax, "x", names[named], centres[named], room=np.diff(centres[named]).min(initial=n_cells) / n_cells)
+    closest = np.diff(centres[named]).min(initial=n_cells)
+    name_ticks(ax, "x", names[named], centres[named], room=closest / n_cells)

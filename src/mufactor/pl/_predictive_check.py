@@ -10,9 +10,14 @@ from matplotlib.axes import Axes
 from .._scverse.container import Data
 from .._scverse.results import load_result
 from .._scverse.stored import Stored
+from .._util.labels import as_names
 from .._util.messages import unknown
-from ._figure import GREY, INK, colors, documented, finish, note, one_or_all, panels, side_legend, swatches
+from ._docs import documented
+from ._figure import OneOrMorePanels, finish, one_or_all, panels
+from ._style import GREY, INK, colors
+from ._text import note, side_legend, swatch
 
+MOST_BOLD_POINTS = 300
 TITLES = {
     "covariance": "Covariances",
     "quantile": "Marginal quantiles",
@@ -33,7 +38,7 @@ def predictive_check(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OneOrMorePanels:
     """Plot statistics of the data against the simulations of :func:`mufactor.tl.predictive_check`.
 
     Each point is a feature, a pair of features or a quantile, and its line is the simulations' 95% range.
@@ -60,35 +65,50 @@ def predictive_check(
     """
     stored = Stored(data, key)
     table = load_result(stored, "predictive_check", key_added).value["table"]
-    wanted = _chosen([name for name in TITLES if name in set(table["statistic"])], statistics)
+    wanted = _choose_statistics(table, statistics)
     if ax is not None and len(wanted) > 1:
         raise ValueError("`ax` holds one panel. Name one of the `statistics`, or leave `ax` out.")
+    table = table[table["statistic"].isin(wanted)]
     modalities = stored.fit.modality_names
-    shades = dict(zip(modalities, colors(len(modalities)), strict=True)) | {"across": GREY}
-    axes = panels(len(wanted), 2 if len(wanted) == 4 else 3, (3.7, 3.4)) if ax is None else [ax]
-    for panel, name in zip(axes, wanted, strict=True):
-        _draw(panel, table[table["statistic"] == name], TITLES[name], shades)
+    color_of = dict(zip(modalities, colors(len(modalities)), strict=True))
+    color_of["across"] = GREY
+
+    n_columns = 2 if len(wanted) == 4 else 3
+    axes = panels(len(wanted), n_columns, (3.7, 3.4)) if ax is None else [ax]
+    for statistic_ax, name in zip(axes, wanted, strict=True):
+        _draw(statistic_ax, table[table["statistic"] == name], TITLES[name], color_of)
     if len(modalities) > 1:
-        shown = [name for name in shades if name in set(table.loc[table["statistic"].isin(wanted), "modality"])]
-        side_legend(axes[-1], swatches(shown, map(shades.get, shown)), on_figure=ax is None)
+        shown = set(table["modality"])
+        handles = [swatch(name, color) for name, color in color_of.items() if name in shown]
+        side_legend(axes[-1], handles, on_figure=ax is None)
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 
 
-def _chosen(available: list[str], statistics: str | Iterable[str] | None) -> list[str]:
-    wanted = available if statistics is None else [statistics] if isinstance(statistics, str) else list(statistics)
-    for name in (name for name in wanted or [""] if name not in available):
-        raise KeyError(unknown("statistic for this fit:", name, available))
+def _choose_statistics(table: pd.DataFrame, statistics: str | Iterable[str] | None) -> list[str]:
+    computed = set(table["statistic"])
+    available = [name for name in TITLES if name in computed]
+    if statistics is None:
+        return available
+    wanted = as_names(statistics)
+    if not wanted:
+        raise ValueError("`statistics` is empty. Name at least one, or leave it out.")
+    for name in wanted:
+        if name not in available:
+            raise KeyError(unknown("statistic for this fit:", name, available))
     return wanted
 
 
-def _draw(ax: Axes, table: pd.DataFrame, title: str, shades: dict[str, Any]) -> None:
+def _draw(ax: Axes, table: pd.DataFrame, title: str, color_of: dict[str, Any]) -> None:
     # Shuffled, so that no modality hides another.
     table = table.iloc[np.random.default_rng(0).permutation(len(table))]
-    color, is_dense = [shades[name] for name in table["modality"]], len(table) > 300
+    color = [color_of[name] for name in table["modality"]]
+    is_dense = len(table) > MOST_BOLD_POINTS
     ax.hlines(table["observed"], table["low"], table["high"], color=color, lw=0.6, alpha=0.15 if is_dense else 0.35)
-    ax.scatter(table["expected"], table["observed"], 5 if is_dense else 11, color, linewidths=0, zorder=3)
+    ax.scatter(table["expected"], table["observed"], s=5 if is_dense else 11, c=color, linewidths=0, zorder=3)
+
     ends = table[["observed", "low", "high"]].to_numpy()
-    limits = ends.min() + np.array([-0.05, 1.05]) * max(np.ptp(ends), 1e-3)
+    span = max(np.ptp(ends), 1e-3)
+    limits = (ends.min() - 0.05 * span, ends.min() + 1.05 * span)
     ax.plot(limits, limits, color=INK, lw=0.8, ls="--", zorder=4)
     ax.set(xlim=limits, ylim=limits, xlabel="Simulated", ylabel="Observed")
     ax.set_title(title, loc="left", fontsize=10, fontweight="bold", pad=3)

@@ -1,17 +1,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from .._fit.estimates import Estimates
-from .._model.families import FAMILIES
 from .._scverse.container import Data
 from .._scverse.stored import Stored
+from ._docs import documented
 from ._features import DrawnFeatures
-from ._figure import GREY, documented, finish, label, longest, panel
+from ._figure import OnePanel, finish, panel
+from ._style import GREY
+from ._text import label, longest
 
 
 @documented
@@ -26,7 +27,7 @@ def psi(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot each feature's residual variance in rank order, and name the lowest.
 
     A feature far below the rest, and near zero, has a factor to itself or a near copy among the other features.
@@ -55,31 +56,48 @@ def psi(
     >>> ax = mf.pl.psi(mdata, show=False)
     """
     stored = Stored(data, key)
-    estimates, features = Estimates(stored.fit), DrawnFeatures(stored, modality, gene_symbols)
-    values = estimates.variance_explained["residual"].to_numpy() if standardized else estimates.psi
-    values, ranks = values[features.places], np.full(len(features.places), np.nan)
-    families = [FAMILIES[estimates.likelihoods[name]] for name in features.modalities]
-    owners = [owner for owner in np.unique(features.owners) if standardized or families[owner].has_dispersion]
-    if not owners:
+    features = DrawnFeatures(stored, modality, gene_symbols)
+    estimates = Estimates(stored.fit)
+    modalities = np.unique(features.modality).tolist()
+    if standardized:
+        values = estimates.variance_explained["residual"].to_numpy()[features.places]
+    else:
+        values = estimates.psi[features.places]
+        modalities = [index for index in modalities if stored.fit.schema.modalities[index].family().has_dispersion]
+    if not modalities:
         raise ValueError("Poisson and Bernoulli features have no ψ. Use `standardized=True`.")
 
-    own = panel(ax, (4.4 + (len(features.modalities) > 1) * (0.5 + longest(features.modalities)), 3.6))
-    for owner in owners:
-        order = np.flatnonzero(features.owners == owner)
-        order = order[np.argsort(values[order], kind="stable")]
-        ranks[order] = 100 * (np.arange(len(order)) + 0.5) / len(order)
-        style: dict[str, Any] = {"color": features.palette[owner], "ms": 3 if len(order) > 50 else 5, "mew": 0}
-        own.plot(ranks[order], values[order], "o", label=label(features.modalities[owner]), **style)
+    legend_width = 0.5 + longest(features.modalities) if len(features.modalities) > 1 else 0
+    plot_ax = panel(ax, (4.4 + legend_width, 3.6))
+    percentiles = np.full(len(values), np.nan)
+    for index in modalities:
+        ranked = _lowest_first(values, features.modality == index)
+        percentiles[ranked] = 100 * (np.arange(len(ranked)) + 0.5) / len(ranked)
+        plot_ax.plot(
+            percentiles[ranked],
+            values[ranked],
+            "o",
+            label=label(features.modalities[index]),
+            color=features.palette[index],
+            ms=3 if len(ranked) > 50 else 5,
+            mew=0,
+        )
     if standardized:
-        own.set(ylabel="Residual share of variance", ylim=(-0.02, 1.02))
+        plot_ax.set(ylabel="Residual share of variance", ylim=(-0.02, 1.02))
     else:
-        own.set(ylabel="ψ", yscale="log")
-    own.set(xlabel="Features of a modality, ranked (%)", xlim=(-3, 103))
-    drawn = np.flatnonzero(~np.isnan(ranks))
-    lowest = drawn[np.argsort(values[drawn], kind="stable")][: max(n_labels, 0)]
-    _name_points(own, features.labels[lowest], ranks[lowest], values[lowest])
-    features.legend([own], drawn, on_figure=False)
-    return finish(own, show=show, return_fig=return_fig, ax=ax)
+        plot_ax.set(ylabel="ψ", yscale="log")
+    plot_ax.set(xlabel="Features of a modality, ranked (%)", xlim=(-3, 103))
+
+    drawn = _lowest_first(values, np.isin(features.modality, modalities))
+    lowest = drawn[: max(n_labels, 0)]
+    _name_points(plot_ax, features.labels[lowest], percentiles[lowest], values[lowest])
+    features.legend(plot_ax, drawn, on_figure=False)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
+
+
+def _lowest_first(values: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    wanted = np.flatnonzero(is_wanted)
+    return wanted[np.argsort(values[wanted], kind="stable")]
 
 
 def _name_points(ax: Axes, names: Iterable[str], x: np.ndarray, y: np.ndarray) -> None:
@@ -88,11 +106,10 @@ def _name_points(ax: Axes, names: Iterable[str], x: np.ndarray, y: np.ndarray) -
     line = {"arrowstyle": "-", "color": GREY, "lw": 0.5, "relpos": (0, 0.5), "shrinkB": 2}
     box = {"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 0.5}
     for index, name in enumerate(names):
-        place = 0.6, 0.04 + step * index
         ax.annotate(
             label(name, 20),
-            (x[index], y[index]),
-            place,
+            xy=(x[index], y[index]),
+            xytext=(0.6, 0.04 + step * index),
             textcoords="axes fraction",
             va="center",
             fontsize=8,

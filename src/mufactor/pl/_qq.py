@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,8 +9,11 @@ from matplotlib.patches import Patch
 from .._checks.residual_profiles import normal_quantiles
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import GREY, documented, finish, label
-from ._residuals import Residuals
+from ._docs import documented
+from ._figure import OnePanel, finish
+from ._residuals import DrawnResiduals
+from ._style import GREY
+from ._text import label
 
 
 @documented
@@ -27,7 +29,7 @@ def qq(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot the quantiles of the leave-one-out residuals against those of the standard normal distribution.
 
     If the model is right, each point lies in its envelope at least 95% of the time. With many entries the envelope
@@ -49,11 +51,15 @@ def qq(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.qq(mdata, show=False)
     """
-    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
+    sample = DrawnResiduals(
+        Stored(data, key), modality=modality, features=features, gene_symbols=gene_symbols, max_cells=max_cells, rng=rng
+    )
+    plot_ax = sample.panel(ax)
+    draw_qq(plot_ax, sample)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: Residuals) -> Axes:
+def draw_qq(ax: Axes, sample: DrawnResiduals) -> None:
     for series in sample.series:
         table = normal_quantiles(series.residuals)
         ax.fill_between(table["expected"], table["low"], table["high"], color=series.color, alpha=0.2, lw=0)
@@ -61,4 +67,3 @@ def draw(ax: Axes, sample: Residuals) -> Axes:
     ax.axline((0, 0), slope=1, color=GREY, lw=0.8, zorder=1.5)
     ax.set(xlabel="Standard normal quantile", ylabel="Residual quantile")
     sample.annotate(ax, [Patch(color=GREY, alpha=0.35, lw=0, label="95% envelope")])
-    return ax

@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import documented
+from ._docs import documented
+from ._figure import OnePanel
 from ._residuals_vs_obs import residuals_vs_obs
 
 
@@ -25,7 +25,7 @@ def residuals_by_donor(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot the spread of each donor's leave-one-out residuals, from about as many cells of each.
 
     The model gives every donor its own mean for each feature, but all donors one noise level. A donor whose ranges
@@ -48,8 +48,19 @@ def residuals_by_donor(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.residuals_by_donor(mdata, show=False)
     """
-    column = Stored(data, key).origin.donor_key
-    if column is None:
+    donor_key = Stored(data, key).origin.donor_key
+    if donor_key is None:
         raise ValueError("This fit has no donors. Fit again with `donor_key`, or use `mf.pl.residuals_vs_obs`.")
-    chosen: dict[str, Any] = {"features": features, "max_cells": max_cells, "rng": rng, "gene_symbols": gene_symbols}
-    return residuals_vs_obs(data, column, modality, **chosen, key=key, ax=ax, show=show, return_fig=return_fig)
+    return residuals_vs_obs(
+        data,
+        donor_key,
+        modality,
+        features=features,
+        max_cells=max_cells,
+        rng=rng,
+        gene_symbols=gene_symbols,
+        key=key,
+        ax=ax,
+        show=show,
+        return_fig=return_fig,
+    )

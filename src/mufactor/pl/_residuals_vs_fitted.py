@@ -1,15 +1,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import documented, finish
-from ._residuals import Residuals, expected_lines, fitted_bins, trend_legend
+from ._docs import documented
+from ._figure import OnePanel, finish
+from ._residuals import DrawnResiduals, expected_lines, fitted_bins, trend_entries
 
 
 @documented
@@ -25,7 +25,7 @@ def residuals_vs_fitted(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot leave-one-out residuals against what the other entries predict.
 
     If the model is right, their mean stays at 0 and their central 95% at ±1.96. A curve means that features don't
@@ -48,14 +48,18 @@ def residuals_vs_fitted(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.residuals_vs_fitted(mdata, features="adt1", show=False)
     """
-    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
+    sample = DrawnResiduals(
+        Stored(data, key), modality=modality, features=features, gene_symbols=gene_symbols, max_cells=max_cells, rng=rng
+    )
+    plot_ax = sample.panel(ax)
+    draw_against_fitted(plot_ax, sample)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: Residuals) -> Axes:
+def draw_against_fitted(ax: Axes, sample: DrawnResiduals) -> None:
     for series in sample.series:
         sample.trend(ax, series, series.fitted, fitted_bins(series))
     ax.set_ylabel("Residual")
     sample.label_fitted(ax)
-    sample.annotate(ax, [*trend_legend(), expected_lines(ax)])
-    return ax
+    expected_entry = expected_lines(ax)
+    sample.annotate(ax, [*trend_entries(), expected_entry])

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,8 +8,10 @@ from matplotlib.axes import Axes
 from .._checks.residual_profiles import MEAN_ROOT_SIZE, profile
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import documented, finish, label
-from ._residuals import Residuals, expected_lines, fitted_bins, trend_legend
+from ._docs import documented
+from ._figure import OnePanel, finish
+from ._residuals import DrawnResiduals, expected_lines, fitted_bins, mean_entry
+from ._text import label
 
 
 @documented
@@ -26,7 +27,7 @@ def scale_location(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot the root of the residuals' size against the fitted values.
 
     If the model is right, its mean stays at 0.82. A rising curve is variance that grows with the mean, as when
@@ -48,17 +49,21 @@ def scale_location(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.scale_location(mdata, show=False)
     """
-    sample = Residuals(Stored(data, key), modality, features, gene_symbols, max_cells, rng)
-    return finish(draw(sample.panel(ax), sample), show=show, return_fig=return_fig, ax=ax)
+    sample = DrawnResiduals(
+        Stored(data, key), modality=modality, features=features, gene_symbols=gene_symbols, max_cells=max_cells, rng=rng
+    )
+    plot_ax = sample.panel(ax)
+    draw_scale_location(plot_ax, sample)
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
 
 
-def draw(ax: Axes, sample: Residuals) -> Axes:
+def draw_scale_location(ax: Axes, sample: DrawnResiduals) -> None:
     for series in sample.series:
-        size = np.sqrt(np.abs(series.residuals))
-        sample.dots(ax, series, series.fitted, size)
-        table = profile(series.fitted, size, fitted_bins(series), ())
+        root_size = np.sqrt(np.abs(series.residuals))
+        sample.dots(ax, series, series.fitted, root_size)
+        table = profile(series.fitted, root_size, fitted_bins(series), ())
         ax.plot(table["x"], table["mean"], color=series.color, lw=2, label=label(series.name))
     ax.set(ylabel="√|residual|", ylim=(0, None))
     sample.label_fitted(ax)
-    sample.annotate(ax, [trend_legend()[0], expected_lines(ax, [MEAN_ROOT_SIZE])])
-    return ax
+    expected_entry = expected_lines(ax, [MEAN_ROOT_SIZE])
+    sample.annotate(ax, [mean_entry(), expected_entry])

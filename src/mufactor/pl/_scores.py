@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,11 +9,16 @@ from .._checks.residual_profiles import by_group
 from .._checks.score_summaries import densities
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import INK, PALETTE, Factors, documented, finish, label, one_or_all, panels_for, pick_factors
-from ._groups import name_groups, ranges, read_groups, size_for
+from ._arguments import Factors, pick_factors
+from ._docs import documented
+from ._figure import OneOrMorePanels, factor_panels, finish, one_or_all
+from ._groups import columns_that_fit, name_groups, ranges, read_groups, size_for
+from ._style import INK, ORANGE, SKY_BLUE
+from ._text import label
 
 MOST_VIOLINS = 50
 FEWEST_FOR_VIOLIN = 10
+VIOLIN_HALF_WIDTH = 0.42
 
 
 @documented
@@ -28,7 +31,7 @@ def scores(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OneOrMorePanels:
     """Plot the cells' scores by group, in a panel for each factor.
 
     Each group has its median, central half and central 95%, and a violin where there are at most 50 groups. Orange
@@ -39,7 +42,7 @@ def scores(
     ----------
     {data}
     groupby
-        An `obs` column. By default the donors.
+        An `obs` column of groups, which may be up to 50 different numbers. By default the donors.
     factors
         Names, or numbers such as `3` for `"Factor3"`. By default the first six, or the first if `ax` is given.
     {key}
@@ -54,42 +57,66 @@ def scores(
     >>> axes = mf.pl.scores(mdata, "condition", show=False)
     """
     stored = Stored(data, key)
-    chosen, values = pick_factors(stored.factor_names, factors, 6 if ax is None else 1), stored.scores
-    title, groups = read_groups(stored, groupby)
-    codes, names = groups.codes.astype(np.intp), groups.categories
-    donor_means = _donor_means(stored, title, codes, values[:, chosen])
+    chosen = pick_factors(stored.factor_names, factors, default=6 if ax is None else 1)
+    values = stored.scores[:, chosen]
+    column, groups = read_groups(stored, groupby)
+    codes = groups.codes.astype(np.intp)
+    names = groups.categories
+    donor_means = _donor_means(stored, column, codes, values)
+
     width, height = size_for(names, height=2.4)
-    n_columns = int(np.clip(12 // width, 1, 3))
-    axes = panels_for(len(chosen), ax, n_columns, (width, height if len(chosen) <= n_columns else 0.8 + height / 2))
-    for index, (own, factor) in enumerate(zip(axes, chosen, strict=True)):
-        table = by_group(codes, values[:, factor])
-        if len(names) <= MOST_VIOLINS:
-            _violins(own, densities(codes, values[:, factor], len(names)), table["n"])
-        ranges(own, table.index, table, INK, 40 + len(names))
-        if donor_means is not None:
-            at = donor_means.index.get_level_values(0) + 0.2 + np.resize([-0.04, 0.04, 0], len(donor_means))
-            own.scatter(at, donor_means[index], s=10, color=PALETTE[1], lw=0, zorder=3, label="donor means")
-        own.set_ylabel(label(stored.factor_names[factor]))
+    n_columns = columns_that_fit(width)
+    if len(chosen) > n_columns:
+        # Only the lowest row needs room for names.
+        height = 0.8 + height / 2
+    axes = factor_panels(len(chosen), ax, n_columns, (width, height))
+    for index, factor in enumerate(chosen):
+        factor_ax = axes[index]
         is_lowest = index >= len(chosen) - n_columns
-        name_groups(own, names, is_named=is_lowest)
-        own.set_xlabel(label(title, 40) if is_lowest else "")
+        _draw_cells(factor_ax, codes, values[:, index], len(names))
+        if donor_means is not None:
+            _draw_donor_means(factor_ax, donor_means[index])
+        name_groups(factor_ax, names, is_named=is_lowest)
+        factor_ax.set_ylabel(label(stored.factor_names[factor]))
+        factor_ax.set_xlabel(label(column, 40) if is_lowest else "")
     if donor_means is not None:
         axes[0].legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize=8, borderpad=0, handletextpad=0)
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 
 
 def _donor_means(stored: Stored, groupby: str, groups: np.ndarray, values: np.ndarray) -> pd.DataFrame | None:
-    """Average each donor's cells in each group, unless that is the group's own mean or a single cell."""
+    """Average `values`, (cells, factors), by group and donor, unless that gives the groups' means or single cells."""
     donors = stored.donors if stored.fit.has_donors else None
     if donors is None or groupby == stored.origin.donor_key:
         return None
-    return pd.DataFrame(values[groups >= 0]).groupby([groups[groups >= 0], donors.codes[groups >= 0]]).mean()
+    has_group = groups >= 0
+    return pd.DataFrame(values[has_group]).groupby([groups[has_group], donors.codes[has_group]]).mean()
 
 
-def _violins(ax: Axes, curves: list[pd.Series], sizes: pd.Series) -> None:
-    outlines = [
-        np.column_stack([group + 0.42 * np.r_[curve, -curve.to_numpy()[::-1]], np.r_[curve.index, curve.index[::-1]]])
-        for group, curve in enumerate(curves)
-        if sizes[group] >= FEWEST_FOR_VIOLIN
-    ]
-    ax.add_collection(PolyCollection(outlines, facecolor=PALETTE[5], alpha=0.55, lw=0))
+def _draw_cells(ax: Axes, groups: np.ndarray, values: np.ndarray, n_groups: int) -> None:
+    """Draw each group's violin and ranges. Both arrays are (cells,)."""
+    table = by_group(groups, values)
+    if n_groups <= MOST_VIOLINS:
+        outlines = []
+        for group, density in enumerate(densities(groups, values, n_groups)):
+            if table["n"][group] >= FEWEST_FOR_VIOLIN:
+                outlines.append(_violin(group, density))
+        ax.add_collection(PolyCollection(outlines, facecolor=SKY_BLUE, alpha=0.55, lw=0))
+    # The ranges stay thin, however few they are, so that the violins show.
+    ranges(ax, table.index, table, INK, n_marks=40 + n_groups)
+
+
+def _violin(at: int, density: pd.Series) -> np.ndarray:
+    """Trace an outline, (points, 2), up the right side and down the left."""
+    heights = density.index.to_numpy()
+    half_widths = VIOLIN_HALF_WIDTH * density.to_numpy()
+    right = np.column_stack([at + half_widths, heights])
+    left = np.column_stack([at - half_widths, heights])
+    return np.vstack([right, left[::-1]])
+
+
+def _draw_donor_means(ax: Axes, means: pd.Series) -> None:
+    """Put the means beside their group's ranges, staggered so that close ones stay apart."""
+    stagger = np.resize([-0.04, 0.04, 0], len(means))
+    at = means.index.get_level_values(0) + 0.2 + stagger
+    ax.scatter(at, means, s=10, color=ORANGE, lw=0, zorder=3, label="donor means")

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -9,7 +7,10 @@ from .._checks.resampling import STABLE
 from .._scverse.container import Data
 from .._scverse.results import load_result
 from .._scverse.stored import Stored
-from ._figure import GREY, PALETTE, documented, finish, longest, name_ticks, note, panel, side_legend
+from ._docs import documented
+from ._figure import OnePanel, finish, panel
+from ._style import BLUE, GREY, ORANGE
+from ._text import longest, name_ticks, note, side_legend
 
 
 @documented
@@ -21,7 +22,7 @@ def stability(
     ax: Axes | None = None,
     show: bool | None = None,
     return_fig: bool = False,
-) -> Any:
+) -> OnePanel:
     """Plot how well each factor would repeat in other donors, from :func:`~mufactor.tl.uncertainty`.
 
     A factor whose point lies left of the dashed line is unstable. If its ring lies to the right, it only mixes with
@@ -43,20 +44,21 @@ def stability(
     >>> table = mf.tl.uncertainty(mdata)
     >>> ax = mf.pl.stability(mdata, show=False)
     """
-    record = load_result(Stored(data, key), "uncertainty", key_added).value
-    table = record["stability"]
-    rows, stable = np.arange(len(table)), table["stable"].to_numpy(dtype=bool)
-    plain, aligned = (table[name].to_numpy(dtype=float) for name in ("stability", "aligned_stability"))
-    own = panel(ax, (4.8 + longest(table.index), 1.2 + 0.2 * max(len(table), 3)))
-    own.axvline(STABLE, color=GREY, lw=0.8, ls="--")
-    own.hlines(rows, 0, np.maximum(plain, aligned), color="#E0E0E0", lw=0.8, zorder=0)
-    handles = [
-        *own.plot(plain[stable], rows[stable], "o", color=PALETTE[0], ms=5, label="Stable"),
-        *own.plot(plain[~stable], rows[~stable], "s", color=PALETTE[1], ms=5, label="Unstable"),
-        *own.plot(aligned, rows, "o", mfc="none", mec=GREY, ms=9, zorder=1, label="If rotated"),
-    ]
-    name_ticks(own, "y", table.index)
-    own.set(xlim=(0, 1.04), ylim=(len(table) - 0.4, -0.6), xlabel="Stability (congruence of the loadings)")
-    note(own, f"{record['method'].capitalize()} over {record['unit']}s, {len(record['congruence'])} refits")
-    side_legend(own, [handle for handle in handles if np.size(handle.get_xdata())])
-    return finish(own, show=show, return_fig=return_fig, ax=ax)
+    result = load_result(Stored(data, key), "uncertainty", key_added).value
+    table = result["stability"]
+    rows = np.arange(len(table))
+    is_stable = table["stable"].to_numpy(dtype=bool)
+    plain = table["stability"].to_numpy(dtype=float)
+    aligned = table["aligned_stability"].to_numpy(dtype=float)
+
+    plot_ax = panel(ax, (4.8 + longest(table.index), 1.2 + 0.2 * max(len(table), 3)))
+    plot_ax.axvline(STABLE, color=GREY, lw=0.8, ls="--")
+    plot_ax.hlines(rows, 0, np.maximum(plain, aligned), color="#E0E0E0", lw=0.8, zorder=0)
+    marks = plot_ax.plot(plain[is_stable], rows[is_stable], "o", color=BLUE, ms=5, label="Stable")
+    marks += plot_ax.plot(plain[~is_stable], rows[~is_stable], "s", color=ORANGE, ms=5, label="Unstable")
+    marks += plot_ax.plot(aligned, rows, "o", mfc="none", mec=GREY, ms=9, zorder=1, label="If rotated")
+    name_ticks(plot_ax, "y", table.index)
+    plot_ax.set(xlim=(0, 1.04), ylim=(len(table) - 0.4, -0.6), xlabel="Stability (congruence of the loadings)")
+    note(plot_ax, f"{result['method'].capitalize()} over {result['unit']}s, {len(result['congruence'])} refits")
+    side_legend(plot_ax, [mark for mark in marks if np.size(mark.get_xdata())])
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)

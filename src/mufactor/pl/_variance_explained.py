@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -9,7 +7,10 @@ from matplotlib.axes import Axes
 from .. import get
 from .._scverse.container import Data
 from .._scverse.stored import Stored
-from ._figure import INK, colors, documented, finish, label, longest, panel
+from ._docs import documented
+from ._figure import OnePanel, finish, panel
+from ._style import INK, colors
+from ._text import label, longest, number
 
 LONGEST_BAR = 0.66
 """As a share of a modality's column, which also holds the bar's number."""
@@ -18,7 +19,7 @@ LONGEST_BAR = 0.66
 @documented
 def variance_explained(
     data: Data, *, key: str = "factor", ax: Axes | None = None, show: bool | None = None, return_fig: bool = False
-) -> Any:
+) -> OnePanel:
     """Plot the share of each modality's variance that each factor, and each other term, accounts for.
 
     The numbers are those of :func:`mufactor.get.variance_explained`, in per cent. All bars have one scale. The
@@ -38,28 +39,39 @@ def variance_explained(
     >>> mf.tl.factor(mdata, 3, donor_key="donor")
     >>> ax = mf.pl.variance_explained(mdata, show=False)
     """
-    stored, table = Stored(data, key), 100 * get.variance_explained(data, key=key).T
-    n_factors, names = len(stored.factor_names), list(table)
+    stored = Stored(data, key)
+    n_factors = stored.fit.n_factors
+    percents = 100 * get.variance_explained(data, key=key).T
     if not stored.fit.has_donors:
-        table = table.drop("donors")
-    table = pd.concat([table[:n_factors], table[:n_factors].sum().to_frame("all factors").T, table[n_factors:]])
-    rows = np.arange(len(table)) + 0.5 * (np.arange(len(table)) >= n_factors)
-    lengths = table.to_numpy() * LONGEST_BAR / table[:n_factors].to_numpy().max()
-    lengths[n_factors:] = 0
+        percents = percents.drop("donors")
+    of_factors = percents[:n_factors]
+    total = of_factors.sum().to_frame("all factors").T
+    table = pd.concat([of_factors, total, percents[n_factors:]])
+    modalities = list(table.columns)
 
-    column = max(1.5, longest(names) + 0.3)
-    own = panel(ax, (max(column * len(names), 2.8) + longest(table.index) + 0.3, 0.21 * len(table) + 0.9))
-    for left, (name, color) in enumerate(zip(names, colors(len(names)), strict=True)):
-        own.barh(rows[:n_factors], lengths[:n_factors, left], 0.72, left, color=color, label=label(name))
-        own.axvline(left, color=INK, lw=0.6)
-        for row, length, share in zip(rows, lengths[:, left], table[name], strict=True):
-            text = f"{share:.{1 if abs(share) >= 1 else 2}f}".replace("-", "−")
-            own.text(left + length + 0.025, row, text, va="center_baseline", fontsize=8, in_layout=False)
-    own.set_yticks(rows, [label(name) for name in table.index], fontsize=9)
-    named = names if stored.container.is_multimodal else []
-    own.set_xticks(range(len(named)), [label(name) for name in named], ha="left")
-    own.tick_params(length=0, labeltop=True, labelbottom=False)
-    own.spines[:].set_visible(False)
-    own.grid(False)
-    own.set(xlim=(-0.01, len(names) - 0.05), ylim=(rows[-1] + 0.6, -0.6), xlabel="Variance explained (%)")
-    return finish(own, show=show, return_fig=return_fig, ax=ax)
+    # Half a row sets the factors apart from the rest.
+    rows = np.arange(len(table), dtype=float)
+    rows[n_factors:] += 0.5
+    lengths = np.zeros(table.shape)
+    lengths[:n_factors] = of_factors.to_numpy() * LONGEST_BAR / of_factors.to_numpy().max()
+
+    column_width = max(1.5, longest(modalities) + 0.3)
+    width = max(column_width * len(modalities), 2.8) + longest(table.index) + 0.3
+    plot_ax = panel(ax, (width, 0.21 * len(table) + 0.9))
+    for column, color in enumerate(colors(len(modalities))):
+        name = modalities[column]
+        bars = lengths[:n_factors, column]
+        plot_ax.barh(rows[:n_factors], bars, height=0.72, left=column, color=color, label=label(name))
+        plot_ax.axvline(column, color=INK, lw=0.6)
+        for row, length, percent in zip(rows, lengths[:, column], table[name], strict=True):
+            text = number(percent, ".1f" if abs(percent) >= 1 else ".2f")
+            plot_ax.text(column + length + 0.025, row, text, va="center_baseline", fontsize=8, in_layout=False)
+
+    plot_ax.set_yticks(rows, [label(name) for name in table.index], fontsize=9)
+    headings = [label(name) for name in modalities] if stored.container.is_multimodal else []
+    plot_ax.set_xticks(range(len(headings)), headings, ha="left")
+    plot_ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    plot_ax.spines[:].set_visible(False)
+    plot_ax.grid(False)
+    plot_ax.set(xlim=(-0.01, len(modalities) - 0.05), ylim=(rows[-1] + 0.6, -0.6), xlabel="Variance explained (%)")
+    return finish(plot_ax, show=show, return_fig=return_fig, ax=ax)
