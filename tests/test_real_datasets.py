@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import anndata
 import mudata
@@ -43,9 +45,11 @@ def test_loaders_give_the_prepared_data(shared, cache, name, prepared):
     for file in (shared / "data/original").iterdir():
         shutil.copy(file, cache)
     found = getattr(mf.datasets, name)()
-    expected = (mudata.read_h5mu if prepared.endswith("h5mu") else anndata.read_h5ad)(shared / "data" / prepared)
+    read = mudata.read_h5mu if prepared.endswith("h5mu") else anndata.read_h5ad
+    expected = read(shared / "data" / prepared)
     assert_same_table(found.obs, expected.obs[[column for column in expected.obs if ":" not in column]])
-    found_parts, expected_parts = (getattr(data, "mod", {"X": data}) for data in (found, expected))
+    found_parts = getattr(found, "mod", {"X": found})
+    expected_parts = getattr(expected, "mod", {"X": expected})
     assert list(found_parts) == list(expected_parts)
     for ours, theirs in zip(found_parts.values(), expected_parts.values(), strict=True):
         assert (type(ours.X), ours.X.dtype) == (type(theirs.X), theirs.X.dtype)
@@ -54,6 +58,21 @@ def test_loaders_give_the_prepared_data(shared, cache, name, prepared):
         assert_same_table(ours.obs, theirs.obs)
         assert_same_table(ours.var, theirs.var)
     found.write(cache / prepared)
+    assert read(cache / prepared).shape == expected.shape
+
+
+def test_importing_the_package_loads_nothing_that_only_the_loaders_or_the_tutorials_need():
+    # anndata loads some of these itself if they are installed, so only what comes after it counts.
+    script = """
+import sys
+import anndata, mudata
+before = set(sys.modules)
+import mufactor
+print(*set(sys.modules) - before)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    packages = {module.partition(".")[0] for module in output.split()}
+    assert packages & {"mufactor", "rdata", "pooch", "xarray", "scanpy"} == {"mufactor"}
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -7,7 +7,9 @@ from scipy import sparse
 
 from ._download import fetch, join, labelled_table
 
-_STEM = "resources_test/common/openproblems_bmmc_cite_starter/openproblems_bmmc_cite_starter.output"
+REPOSITORY = "openproblems-bio/neurips2021_multimodal_viash"
+COMMIT = "75281c039ab98b459edbf52058a18597e710ed4d"
+STEM = "resources_test/common/openproblems_bmmc_cite_starter/openproblems_bmmc_cite_starter.output"
 
 
 def bmmc_cite() -> MuData:
@@ -28,19 +30,26 @@ def bmmc_cite() -> MuData:
     >>> mf.datasets.bmmc_cite().shape  # doctest: +SKIP
     (600, 1134)
     """
-    rna = _read("rna", "e111b6ad48f7236b9291dab56d0aa2ebcc1a5f8d1d402fa232d9bfe3d1af6f61")
-    adt = _read("mod2", "ad4df05778c27c930bdb9764452af0fa381cbd9b3fb8de669420148f20fb1fed")
-    # A batch is named for its site and its donor, as in "s1d2".
-    columns = {"donor": [batch[2:] for batch in rna.obs["batch"]], "sample": rna.obs["batch"]}
-    obs = labelled_table(columns | dict(rna.obs[["cell_type", "phase", "size_factors"]]), rna.obs_names)
-    return join(
-        {
-            name: AnnData(sparse.csr_matrix(source.layers["counts"], dtype=np.int32), obs.copy(), source.var[[]])
-            for name, source in (("rna", rna), ("adt", adt))
-        }
-    )
+    sources = {
+        "rna": _read("rna", sha256="e111b6ad48f7236b9291dab56d0aa2ebcc1a5f8d1d402fa232d9bfe3d1af6f61"),
+        "adt": _read("mod2", sha256="ad4df05778c27c930bdb9764452af0fa381cbd9b3fb8de669420148f20fb1fed"),
+    }
+    cells = sources["rna"].obs
+    columns = {
+        # A batch is named for its site and its donor, as in "s1d2".
+        "donor": [batch[2:] for batch in cells["batch"]],
+        "sample": cells["batch"],
+        "cell_type": cells["cell_type"],
+        "phase": cells["phase"],
+        "size_factors": cells["size_factors"],
+    }
+    obs = labelled_table(columns, cells.index)
+    modalities = {}
+    for name, source in sources.items():
+        counts = sparse.csr_matrix(source.layers["counts"], dtype=np.int32)
+        modalities[name] = AnnData(counts, obs=obs.copy(), var=source.var[[]])
+    return join(modalities)
 
 
 def _read(suffix: str, sha256: str) -> AnnData:
-    repository, commit = "openproblems-bio/neurips2021_multimodal_viash", "75281c039ab98b459edbf52058a18597e710ed4d"
-    return read_h5ad(fetch(repository, commit, f"{_STEM}_{suffix}.h5ad", sha256))
+    return read_h5ad(fetch(repository=REPOSITORY, commit=COMMIT, path=f"{STEM}_{suffix}.h5ad", sha256=sha256))

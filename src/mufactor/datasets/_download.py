@@ -10,18 +10,22 @@ import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
+from .._util.labels import is_number
+
 CACHE_VARIABLE = "MUFACTOR_DATA_DIR"
 
 
-def fetch(repository: str, commit: str, path: str, sha256: str) -> Path:
+def fetch(*, repository: str, commit: str, path: str, sha256: str) -> Path:
     """Find a file of a GitHub repository in the cache, or download it there. Its checksum must match."""
     import pooch  # Only the loaders need it.
 
-    name, url = Path(path).name, f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
-    cache = pooch.create(pooch.os_cache("mufactor"), "", env=CACHE_VARIABLE, registry={name: sha256}, urls={name: url})
+    name = Path(path).name
+    url = f"https://raw.githubusercontent.com/{repository}/{commit}/{path}"
+    folder = pooch.os_cache("mufactor")
+    cache = pooch.create(folder, base_url="", env=CACHE_VARIABLE, registry={name: sha256}, urls={name: url})
     try:
         return Path(cache.fetch(name))
-    except PermissionError:
+    except PermissionError:  # It is an OSError too, but no failure of the download.
         raise
     except OSError as error:
         raise ConnectionError(
@@ -42,9 +46,13 @@ def read_r_object(path: Path) -> Any:
 
 def labelled_table(columns: dict[str, Any], names: Any) -> pd.DataFrame:
     """Make an `obs` or `var` table, with text as categoricals."""
-    table = pd.DataFrame({name: list(values) for name, values in columns.items()}, index=[str(name) for name in names])
-    text = table.select_dtypes(exclude="number")
-    return table.assign(**{name: pd.Categorical([str(value) for value in text[name]]) for name in text})
+    index = [str(name) for name in names]
+    # As lists, the columns leave any index of their own behind.
+    table = pd.DataFrame({name: list(values) for name, values in columns.items()}, index=index)
+    for name in table.columns:
+        if not is_number(table[name]):
+            table[name] = pd.Categorical([str(value) for value in table[name]])
+    return table
 
 
 def join(modalities: dict[str, AnnData]) -> MuData:
@@ -53,5 +61,6 @@ def join(modalities: dict[str, AnnData]) -> MuData:
         # A gene and its protein may share a name. The names stay as their authors gave them.
         warnings.filterwarnings("ignore", ".*var_names", UserWarning)
         mdata = MuData(modalities)
-    mdata.obs = next(iter(modalities.values())).obs.loc[mdata.obs_names]
+    first = next(iter(modalities.values()))
+    mdata.obs = first.obs.loc[mdata.obs_names]
     return mdata

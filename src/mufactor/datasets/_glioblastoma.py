@@ -26,16 +26,24 @@ def glioblastoma() -> AnnData:
     (5000, 300)
     """
     path = fetch(
-        "const-ae/lemur",
-        "0e62bc1287b17deec678f7db435ec09098a475f2",
-        "data/glioblastoma_example_data.rda",
-        "4e56d9cff16fb6750dd0054a0f7f05a7429c612906dc610c8dd44cb3e60de37e",
+        repository="const-ae/lemur",
+        commit="0e62bc1287b17deec678f7db435ec09098a475f2",
+        path="data/glioblastoma_example_data.rda",
+        sha256="4e56d9cff16fb6750dd0054a0f7f05a7429c612906dc610c8dd44cb3e60de37e",
     )
     experiment = read_r_object(path)
-    cells, genes = experiment.colData.listData, experiment.rowRanges.elementMetadata.listData
-    obs = labelled_table(cells, cells.pop("id")).rename(columns={"patient_id": "donor", "sample_id": "sample"})
-    var = labelled_table(genes, genes.pop("gene_id")).rename(columns={"strand.": "strand"}).rename_axis("gene_id")
+
+    cell_columns = experiment.colData.listData
+    cell_names = cell_columns.pop("id")
+    obs = labelled_table(cell_columns, cell_names)
+    obs = obs.rename(columns={"patient_id": "donor", "sample_id": "sample"}).astype({"age": np.int64})
+
+    gene_columns = experiment.rowRanges.elementMetadata.listData
+    gene_names = gene_columns.pop("gene_id")
+    var = labelled_table(gene_columns, gene_names).rename_axis("gene_id")
+    var = var.rename(columns={"strand.": "strand"}).astype({"gene_length": np.int64})
+
     counts = experiment.assays.data.listData["counts"]
     # R holds genes × cells by column, which is cells × genes by row.
     matrix = sparse.csr_matrix((counts.x, counts.i, counts.p), shape=(len(obs), len(var)), dtype=np.int32)
-    return AnnData(matrix, obs.astype({"age": np.int64}), var.astype({"gene_length": np.int64}))
+    return AnnData(matrix, obs=obs, var=var)

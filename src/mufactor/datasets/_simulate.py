@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,19 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from .._model.families import FAMILIES, Link, Noise, simple_families
+from .._model.families import FAMILIES, Family, Link, Noise, simple_families
 from .._util.grouping import tiles
 from .._util.labels import by_modality
 from .._util.messages import unknown
+
+# The median feature's mean, as in the RNA and the protein of CITE-seq.
+LOW_MEAN_COUNT = 0.08
+HIGH_MEAN_COUNT = 20
+POSITIVE_SHARE = 0.8
+"""Of the features' main loadings."""
+LOG_DEPTH_SD = 0.3
+TYPICAL_OVERDISPERSION = 0.3
+STUDENT_DF = 4.0
 
 
 def simulate(
@@ -75,33 +85,35 @@ def simulate(
     """
     generator = np.random.default_rng(rng)
     sizes = {"rna": 300, "adt": 30} if n_features is None else dict(n_features)
-    families, means = by_modality(likelihood, list(sizes), "gaussian"), by_modality(mean_count, list(sizes), None)
-    n_samples, has_samples = n_donors * samples_per_donor, samples_per_donor > 1
-    shares = np.cumsum(generator.permutation(np.geomspace(1, imbalance, n_samples)))
-    sample = np.searchsorted(shares / shares[-1], (np.arange(n_cells) + 0.5) / n_cells)
-    donor, visit = np.divmod(sample, samples_per_donor)
-    treated = (visit if has_samples else donor) % 2
+    likelihoods = by_modality(likelihood, list(sizes), "gaussian")
+    mean_counts = by_modality(mean_count, list(sizes), None)
 
-    def nested(width: int, of_donors: float, of_samples: float) -> np.ndarray:
-        effects = np.repeat(generator.normal(0, of_donors, (n_donors, width)), samples_per_donor, axis=0)
-        return effects + generator.normal(0, of_samples * has_samples, (n_samples, width))
+    cohort = _Cohort.draw(n_cells, n_donors, samples_per_donor, imbalance, generator)
+    scores = generator.standard_normal((n_cells, n_factors))
+    scores += cohort.draw_effects(n_factors, generator, donor_sd=donor_sd, sample_sd=sample_sd)[cohort.sample_of_cell]
+    scores[:, 0] += effect * (cohort.treated - 0.5)
+    obs = cohort.obs()
 
-    scores = generator.standard_normal((n_cells, n_factors)) + nested(n_factors, donor_sd, sample_sd)[sample]
-    scores[:, 0] += effect * (treated - 0.5)
-    obs = pd.DataFrame(index=[f"cell{i + 1}" for i in range(n_cells)])
-    obs["donor"] = pd.Categorical.from_codes(donor, [f"donor{j + 1}" for j in range(n_donors)])
-    obs["sample"] = pd.Categorical.from_codes(visit, [f"visit{s + 1}" for s in range(samples_per_donor)])
-    obs["condition"] = pd.Categorical.from_codes(treated, ["control", "treated"])
     modalities = {}
     for index, (name, size) in enumerate(sizes.items()):
-        cells = np.flatnonzero(generator.random(n_cells) >= (missing if index else 0))
-        loadings = generator.normal(0, loading_sd / 7, (size, n_factors))
-        signs = np.where(generator.random(size) < 0.8, 1, -1)
-        loadings[np.arange(size), np.arange(size) % n_factors] = loading_sd * signs * generator.uniform(0.5, 1.5, size)
-        level = means[name] or (20 if index and families[name] != "bernoulli" else 0.08)
-        offsets = nested(size, offset_sd, offset_sd / 2)
-        modality = _modality(name, families[name], level, scores[cells], loadings, offsets, sample[cells], generator)
-        modality.obs_names, modality.var["true_donor_var"] = obs.index[cells], offset_sd**2
+        is_first = index == 0
+        family = _family(likelihoods[name])
+        cells = np.flatnonzero(generator.random(n_cells) >= (0 if is_first else missing))
+        loadings = _draw_loadings(size, n_factors, loading_sd, generator)
+        offsets = cohort.draw_effects(size, generator, donor_sd=offset_sd, sample_sd=offset_sd / 2)
+        default_mean = LOW_MEAN_COUNT if is_first or family.link is Link.LOGIT else HIGH_MEAN_COUNT
+        modality = _draw_modality(
+            name,
+            family,
+            mean_count=mean_counts[name] or default_mean,
+            scores=scores[cells],
+            loadings=loadings,
+            offsets=offsets,
+            sample_of_cell=cohort.sample_of_cell[cells],
+            rng=generator,
+        )
+        modality.obs_names = obs.index[cells]
+        modality.var["true_donor_var"] = offset_sd**2
         modalities[name] = modality
     mdata = MuData(modalities)
     mdata.obs[list(obs)] = obs
@@ -109,30 +121,106 @@ def simulate(
     return mdata
 
 
-def _modality(
+@dataclass(frozen=True)
+class _Cohort:
+    """Cells in samples in donors. Samples are numbered through all donors, and visits within each."""
+
+    n_donors: int
+    samples_per_donor: int
+    sample_of_cell: np.ndarray
+
+    @classmethod
+    def draw(
+        cls, n_cells: int, n_donors: int, samples_per_donor: int, imbalance: float, rng: np.random.Generator
+    ) -> _Cohort:
+        relative_sizes = rng.permutation(np.geomspace(1, imbalance, n_donors * samples_per_donor))
+        stops = np.cumsum(relative_sizes)
+        cell_positions = (np.arange(n_cells) + 0.5) / n_cells
+        return cls(n_donors, samples_per_donor, sample_of_cell=np.searchsorted(stops / stops[-1], cell_positions))
+
+    @property
+    def has_samples(self) -> bool:
+        return self.samples_per_donor > 1
+
+    @property
+    def donor_of_cell(self) -> np.ndarray:
+        return self.sample_of_cell // self.samples_per_donor
+
+    @property
+    def visit_of_cell(self) -> np.ndarray:
+        return self.sample_of_cell % self.samples_per_donor
+
+    @property
+    def treated(self) -> np.ndarray:
+        """1 for each treated cell, and 0 for each control."""
+        return (self.visit_of_cell if self.has_samples else self.donor_of_cell) % 2
+
+    def draw_effects(self, n_columns: int, rng: np.random.Generator, donor_sd: float, sample_sd: float) -> np.ndarray:
+        """Draw each sample's effect, its donor's included, (samples, columns). A donor's only sample adds nothing."""
+        n_samples = self.n_donors * self.samples_per_donor
+        of_donors = rng.normal(0, donor_sd, (self.n_donors, n_columns))
+        of_samples = rng.normal(0, sample_sd if self.has_samples else 0, (n_samples, n_columns))
+        return np.repeat(of_donors, self.samples_per_donor, axis=0) + of_samples
+
+    def obs(self) -> pd.DataFrame:
+        obs = pd.DataFrame(index=_numbered("cell", len(self.sample_of_cell)))
+        obs["donor"] = pd.Categorical.from_codes(self.donor_of_cell, _numbered("donor", self.n_donors))
+        obs["sample"] = pd.Categorical.from_codes(self.visit_of_cell, _numbered("visit", self.samples_per_donor))
+        obs["condition"] = pd.Categorical.from_codes(self.treated, ["control", "treated"])
+        return obs
+
+
+def _numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{number}" for number in range(1, count + 1)]
+
+
+def _family(likelihood: str) -> Family:
+    choices = simple_families()
+    if likelihood not in choices:
+        raise ValueError(unknown("likelihood", likelihood, sorted(choices)))
+    return FAMILIES[likelihood]()
+
+
+def _draw_loadings(n_features: int, n_factors: int, loading_sd: float, rng: np.random.Generator) -> np.ndarray:
+    """Give the features a main factor each in turn, and small loadings on the others, (features, factors)."""
+    loadings = rng.normal(0, loading_sd / 7, (n_features, n_factors))
+    signs = np.where(rng.random(n_features) < POSITIVE_SHARE, 1, -1)
+    features = np.arange(n_features)
+    loadings[features, features % n_factors] = loading_sd * signs * rng.uniform(0.5, 1.5, n_features)
+    return loadings
+
+
+def _draw_modality(
     name: str,
-    likelihood: str,
-    level: float,
+    family: Family,
+    *,
+    mean_count: float,
     scores: np.ndarray,
     loadings: np.ndarray,
     offsets: np.ndarray,
-    sample: np.ndarray,
+    sample_of_cell: np.ndarray,
     rng: np.random.Generator,
 ) -> AnnData:
-    if likelihood not in (choices := simple_families()):
-        raise ValueError(unknown("likelihood", likelihood, sorted(choices)))
-    family, n_features = FAMILIES[likelihood](), len(loadings)
-    mean, psi = rng.normal(size=n_features), rng.uniform(0.5, 1.5, n_features)
-    log_size = rng.normal(0, 0.3 * family.takes_size_factors, len(scores))
+    """Draw values from scores (cells, factors), loadings (features, factors) and offsets (samples, features)."""
+    n_cells = len(scores)
+    n_features = len(loadings)
+    mean = rng.normal(size=n_features)
+    psi = rng.uniform(0.5, 1.5, n_features)
+    log_size = rng.normal(0, LOG_DEPTH_SD if family.takes_size_factors else 0, n_cells)
     if family.link is not Link.IDENTITY:
-        mean, psi = mean + np.log(level), 0.3 * psi * family.has_dispersion
+        mean += np.log(mean_count)
+        psi *= TYPICAL_OVERDISPERSION if family.has_dispersion else 0
+    noise = Noise(dispersion=psi, df=np.full(n_features, STUDENT_DF))
+
+    # A few cells at a time, so that sparse data are never dense as a whole.
     pieces: list[Any] = []
-    for cells in tiles(len(scores), n_features):
-        eta = mean + scores[cells] @ loadings.T + offsets[sample[cells]] + log_size[cells, None]
-        values = family.sample(eta, Noise(psi, np.full(n_features, 4.0)), rng).astype(np.float32)
+    for cells in tiles(n_cells, n_features):
+        eta = mean + scores[cells] @ loadings.T + offsets[sample_of_cell[cells]] + log_size[cells, None]
+        values = family.sample(eta, noise, rng).astype(np.float32)
         pieces.append(sparse.csr_matrix(values) if family.is_discrete else values)
-    var = pd.DataFrame({"true_mean": mean, "true_psi": psi}, index=[f"{name}{i + 1}" for i in range(n_features)])
     matrix = sparse.vstack(pieces, format="csr") if family.is_discrete else np.vstack(pieces)
+
+    var = pd.DataFrame({"true_mean": mean, "true_psi": psi}, index=_numbered(name, n_features))
     modality = AnnData(matrix, var=var, varm={"true_loadings": loadings})
     if family.takes_size_factors:
         modality.obs["true_size_factor"] = np.exp(log_size)

@@ -28,24 +28,29 @@ def tcga_breast() -> MuData:
     (220, 526)
     """
     path = fetch(
-        "mixOmicsTeam/mixOmics",
-        "d732983ad52fdd7fb2496a7ca8ac1bec501a63ab",
-        "data/breast.TCGA.rda",
-        "0812db063ceee018470b59249a27289e8231909b9ec858c9b3e8fc9ead67af48",
+        repository="mixOmicsTeam/mixOmics",
+        commit="d732983ad52fdd7fb2496a7ca8ac1bec501a63ab",
+        path="data/breast.TCGA.rda",
+        sha256="0812db063ceee018470b59249a27289e8231909b9ec858c9b3e8fc9ead67af48",
     )
     splits = {name.removeprefix("data."): split for name, split in read_r_object(path).items()}
     return join({name: _assay(name, splits) for name in ("mrna", "mirna", "protein")})
 
 
 def _assay(name: str, splits: dict[str, Any]) -> AnnData:
-    tables = {label: split[name].to_pandas() for label, split in splits.items() if name in split}
-    tumours = np.concatenate([table.index for table in tables.values()])
-    columns = {
-        "donor": tumours,
-        "sample": tumours,
-        "condition": np.concatenate([splits[label]["subtype"] for label in tables]),
-        "split": [label for label, table in tables.items() for _ in table.index],
-    }
-    features = tables["train"].columns
-    matrix = np.vstack([table[features].to_numpy() for table in tables.values()])
-    return AnnData(matrix, labelled_table(columns, tumours), labelled_table({}, features))
+    """Stack the training and test sets of one modality. The test set has no protein."""
+    features = splits["train"][name].to_pandas().columns
+    matrices = []
+    tumours: list[str] = []
+    subtypes: list[str] = []
+    split_names: list[str] = []
+    for split_name, split in splits.items():
+        if name not in split:
+            continue
+        table = split[name].to_pandas()
+        matrices.append(table[features].to_numpy())
+        tumours.extend(table.index)
+        subtypes.extend(split["subtype"])
+        split_names.extend(np.repeat(split_name, len(table)))
+    columns = {"donor": tumours, "sample": tumours, "condition": subtypes, "split": split_names}
+    return AnnData(np.vstack(matrices), obs=labelled_table(columns, tumours), var=labelled_table({}, features))
