@@ -22,6 +22,10 @@ from .groups import Groups
 from .scatter import Scatter, project
 from .start import gaussian_start
 
+START_PRECISION = 0.02
+"""How near the start comes to the maximum within samples, in standard errors."""
+ROUGH_START_PRECISION = 0.3
+
 
 class ExactState(NamedTuple):
     """The posterior follows from the parameters alone."""
@@ -62,8 +66,9 @@ class ExactEngine:
     def scatter(self) -> Scatter:
         return Scatter(self.problem, self.groups)
 
-    def start(self, structure: Structure, rng: np.random.Generator) -> ExactState:
-        return ExactState(gaussian_start(self.scatter, structure, rng))
+    def start(self, structure: Structure, rng: np.random.Generator, *, roughly: bool = False) -> ExactState:
+        precision = ROUGH_START_PRECISION if roughly else START_PRECISION
+        return ExactState(gaussian_start(self.scatter, structure, precision, rng))
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> ExactState:
         return ExactState(parameters)

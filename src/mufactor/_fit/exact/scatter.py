@@ -47,9 +47,12 @@ class Scatter:
             raw = tall.sorted_by(pattern_of_cell).total(work, pattern_of_cell, groups.design_deviations)
             self.tall = {index: self._within(index, layouts[index], raw.pop(index)) for index in layouts}
 
-    def products(self, weights: np.ndarray, design_weights: np.ndarray, mix: np.ndarray) -> Products:
+    def products(self, weights: np.ndarray, design_weights: np.ndarray, mix: np.ndarray | None = None) -> Products:
         """Take `weights` (p, K), and for each pattern `design_weights` (varying columns, K) and `mix` (K, K)."""
-        n_design, width = design_weights.shape[1:]
+        n_patterns, n_design, width = design_weights.shape
+        weights = weights.astype(float, copy=False)
+        if mix is None:
+            mix = np.broadcast_to(np.eye(width), (n_patterns, width, width))
         cross, grams = np.zeros(weights.shape), np.zeros((len(mix), n_design + width, n_design + width))
         if self.wide:
             cross, grams = self._wide_products(self.wide, weights, design_weights, mix)

@@ -28,7 +28,8 @@ LARGEST_START = 6.0
 def rough_start(problem: Problem, structure: Structure, dtype: type, rng: np.random.Generator) -> VariationalState:
     """Estimate every parameter and score roughly."""
     exact = ExactEngine(_gaussian_problem(problem))
-    solution = solve(exact, structure, exact.start(structure, rng), strength=1, tol=1e-6, max_iter=10, progress=False)
+    start = exact.start(structure, rng, roughly=True)
+    solution = solve(exact, structure, start, strength=1, tol=1e-6, max_iter=10, progress=False)
     fit = exact.posterior(solution.state)
     parameters = _on_link_scale(problem, exact, fit)
 
