@@ -19,11 +19,6 @@ AT_MINIMUM = 3
 MAXIMUM = 4
 CUBES = 5
 
-STRIP_WIDTH = 144
-"""How many columns `add_upper_products` keeps in cache."""
-CACHE_LINE = 64
-"""In bytes."""
-
 
 @kernel
 def column_ranges(
@@ -79,33 +74,29 @@ def group_sums(
 
 
 @vectorised_kernel
-def csr_times(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Multiply a CSR matrix (n, p) by a thin dense one (p, d)."""
-    out = np.zeros((len(indptr) - 1, right.shape[1]))
+def csr_times(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    """Add the product of a CSR matrix (n, p) and a thin dense one (p, d) to `out`."""
     for row in range(len(out)):
         start = indptr[row]
         stop = indptr[row + 1]
-        _add_rows(out[row], data[start:stop], indices[start:stop], right)
-    return out
+        add_rows(out[row], data[start:stop], indices[start:stop], right)
 
 
 @vectorised_kernel
 def csr_transposed_times(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray, n_columns: int
-) -> np.ndarray:
-    """Multiply the transpose of a CSR matrix (n, p) by a thin dense one (n, d)."""
-    out = np.zeros((n_columns, right.shape[1]))
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, right: np.ndarray, out: np.ndarray
+) -> None:
+    """Add the product of a CSR matrix's transpose (p, n) and a thin dense one (n, d) to `out`."""
     for row in range(len(indptr) - 1):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             column = np.uint64(indices[entry])
             value = data[entry]
             for j in range(right.shape[1]):
                 out[column, j] += value * right[row, j]
-    return out
 
 
 @numba.njit(inline="always")
-def _add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, source: np.ndarray) -> None:
+def add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, source: np.ndarray) -> None:
     """Add `weights @ source[rows]` to `total`."""
     # Four rows at a time, so that `total` is loaded and stored a quarter as often.
     in_fours = len(weights) - len(weights) % 4
@@ -130,62 +121,3 @@ def _add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, source: 
         weight = weights[entry]
         for j in range(len(total)):
             total[j] += weight * source[row, j]
-
-
-@kernel
-def place_standardised(
-    tile: np.ndarray,
-    data: np.ndarray,
-    indices: np.ndarray | None,
-    indptr: np.ndarray,
-    places: np.ndarray,
-    center: np.ndarray,
-    factor: np.ndarray,
-) -> None:
-    """Write `(data - center) * factor` of the stored entries to each column's place in `tile`."""
-    for row in range(len(indptr) - 1):
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column = entry - np.uint64(indptr[row]) if indices is None else np.uint64(indices[entry])
-            tile[row, places[column]] = (data[entry] - center[column]) * factor[column]
-
-
-@vectorised_kernel
-def add_upper_products(out: np.ndarray, dense: np.ndarray, background: np.ndarray) -> None:
-    """Add the upper triangle of `(dense[:, :n] - background).T @ dense` to `out`, where n is `len(background)`.
-
-    Entries equal to their column's background cost nothing. Work goes by strips of columns that stay in cache.
-    """
-    n_rows, n_columns = dense.shape
-    n_sparse = len(background)
-
-    # Rows that start on a cache line load faster.
-    space = np.empty(n_rows * STRIP_WIDTH + 16, dense.dtype)
-    skip = np.int64(CACHE_LINE - space.ctypes.data % CACHE_LINE) // space.itemsize
-    strip = space[skip : skip + n_rows * STRIP_WIDTH].reshape(n_rows, STRIP_WIDTH)
-
-    # The first n columns less their background, as a CSC matrix that grows with each strip.
-    values = np.empty(n_rows * n_sparse + 1, dense.dtype)
-    rows = np.empty(n_rows * n_sparse + 1, np.uint16)
-    ends = np.zeros(n_sparse + 1, np.uint64)
-
-    for first in range(0, n_columns, STRIP_WIDTH):
-        width = min(STRIP_WIDTH, n_columns - first)
-        for row in range(n_rows):
-            source = dense[row, first : first + width]
-            for j in range(width):
-                strip[row, j] = source[j]
-
-        for j in range(min(width, n_sparse - first)):
-            end = ends[first + j]
-            level = background[first + j]
-            for row in range(n_rows):
-                # Every entry is written, and the next overwrites it if it is background. That needs no branch.
-                values[end] = strip[row, j] - level
-                rows[end] = row
-                end += np.uint64(strip[row, j] != level)
-            ends[first + j + 1] = end
-
-        for column in range(min(first + width, n_sparse)):
-            start = ends[column]
-            stop = ends[column + 1]
-            _add_rows(out[column, first : first + width], values[start:stop], rows[start:stop], strip)

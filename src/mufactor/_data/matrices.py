@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 TILE_ENTRIES = 2**17
 """How much of a dense matrix is converted to float64 at a time."""
+VECTOR_BYTES = 32
 LARGEST_OVERREAD = 4
 """A file is read in one piece if that takes at most this many times the wanted rows."""
 
@@ -128,24 +130,46 @@ def kernel_arguments(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None, np.
 
 
 def times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
-    """`matrix @ right` in float64."""
+    """`matrix @ right`, in single precision only if both are."""
+    right = right.astype(np.result_type(matrix.dtype, right.dtype), copy=False)
     if not isinstance(matrix, np.ndarray):
-        return kernels.csr_times(matrix.data, matrix.indices, matrix.indptr, np.ascontiguousarray(right))
-    out = np.empty((len(matrix), right.shape[1]))
+        out = aligned_zeros(matrix.shape[0], right.shape[1], right.dtype)
+        kernels.csr_times(matrix.data, matrix.indices, matrix.indptr, _aligned(right), out)
+        return out[:, : right.shape[1]]
+    out = np.empty((len(matrix), right.shape[1]), right.dtype)
     for rows in tiles(len(matrix), matrix.shape[1], entries=TILE_ENTRIES):
-        out[rows] = matrix[rows].astype(np.float64, copy=False) @ right
+        out[rows] = matrix[rows].astype(right.dtype, copy=False) @ right
     return out
 
 
 def transposed_times(matrix: Matrix, right: np.ndarray) -> np.ndarray:
-    """`matrix.T @ right` in float64."""
+    """`matrix.T @ right`, in single precision only if both are."""
+    right = right.astype(np.result_type(matrix.dtype, right.dtype), copy=False)
     if not isinstance(matrix, np.ndarray):
-        right = np.ascontiguousarray(right)
-        return kernels.csr_transposed_times(matrix.data, matrix.indices, matrix.indptr, right, matrix.shape[1])
+        out = aligned_zeros(matrix.shape[1], right.shape[1], right.dtype)
+        kernels.csr_transposed_times(matrix.data, matrix.indices, matrix.indptr, _aligned(right), out)
+        return out[:, : right.shape[1]]
+    if matrix.dtype == right.dtype:
+        return (right.T @ matrix).T
     out = np.zeros((right.shape[1], matrix.shape[1]))
     for rows in tiles(len(matrix), matrix.shape[1], entries=TILE_ENTRIES):
-        out += right[rows].T @ matrix[rows].astype(np.float64, copy=False)
+        out += right[rows].T @ matrix[rows].astype(np.float64)
     return out.T
+
+
+def aligned_zeros(n_rows: int, n_columns: int, dtype: np.dtype) -> np.ndarray:
+    """Make zeros with at least this many columns, so that each row fills whole vector registers."""
+    per_vector = VECTOR_BYTES // dtype.itemsize
+    width = math.ceil(n_columns / per_vector) * per_vector
+    space = np.zeros(n_rows * width + per_vector, dtype)
+    skip = -space.ctypes.data % VECTOR_BYTES // dtype.itemsize
+    return space[skip : skip + n_rows * width].reshape(n_rows, width)
+
+
+def _aligned(values: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(*values.shape, values.dtype)
+    copy[:, : values.shape[1]] = values
+    return copy
 
 
 def centred_sums(matrix: Matrix, groups: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -16,6 +16,9 @@ from .._util.grouping import constant_within, cross
 from .families import Family, Link
 from .levels import Hierarchy
 
+LARGEST_SINGLE_CENTER = 100
+"""In standard deviations."""
+
 
 class Modality(NamedTuple):
     """One modality's share of the fitted features. A value `y` is modelled as `(y - center) / scale`."""
@@ -50,9 +53,19 @@ class Modality(NamedTuple):
         """Whether the exact engine can take it."""
         return self.family.is_conjugate and not self.has_gaps
 
+    @property
+    def suits_single_precision(self) -> bool:
+        """Whether products with the values can be centred afterwards, and keep enough digits."""
+        return bool((np.abs(self.center) < LARGEST_SINGLE_CENTER * self.scale).all())
+
     def times(self, matrix: matrices.Matrix, weights: np.ndarray) -> np.ndarray:
-        """Multiply the standardised values by `weights`, without densifying them. Absent features need zero weights."""
+        """Multiply the standardised values by `weights`, without densifying them. Absent features need zero weights.
+
+        Weights in single precision ask for no more than that.
+        """
         scaled = weights / self.scale[:, None]
+        if weights.dtype == np.float32 and self.suits_single_precision:
+            scaled = scaled.astype(np.float32)
         return matrices.times(matrix, scaled) - self.center @ scaled
 
     def standardise(self, matrix: matrices.Matrix, dtype: type = np.float64) -> np.ndarray:

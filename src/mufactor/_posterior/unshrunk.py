@@ -87,7 +87,7 @@ def _project_data(posterior: Posterior, weighted_loadings: np.ndarray) -> np.nda
     """`Λ' W t`, (cells, modalities, D)."""
     problem = posterior.problem
     if problem.is_exact:
-        work = partial(_project_values, problem.modalities, weighted_loadings)
+        work = partial(_project_values, problem.modalities, weighted_loadings.astype(np.float32))
         pieces = problem.blocks.total(work, np.arange(problem.n_cells))
     else:
         pieces = posterior.total(partial(_project_working_values, weighted_loadings, _mean_weight(posterior)))

@@ -63,6 +63,16 @@ def rows_by(groups: np.ndarray, n_groups: int) -> list[np.ndarray]:
     return np.split(np.argsort(groups, kind="stable"), stops[:-1])
 
 
+def each_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Yield each group that occurs, and its rows. If there is only one, its rows can be taken without a copy."""
+    if groups.min() == groups.max():
+        yield int(groups[0]), slice(None)
+        return
+    order = np.argsort(groups, kind="stable")
+    for group, run in runs(groups[order]):
+        yield group, order[run]
+
+
 def runs(groups: np.ndarray) -> Iterator[tuple[int, slice]]:
     """Yield each group of a sorted array, and where it stands."""
     starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -13,8 +14,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-THREADED_ENTRIES = 2**20
-"""A product with a smaller matrix isn't worth sharing among threads."""
+THREADED_PRODUCTS = 2**24
+"""Fewer multiplications aren't worth sharing among threads."""
 
 
 @cache
@@ -71,10 +72,22 @@ def _pool(n_workers: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left @ right`, with the columns of a large `right` shared among the threads."""
-    n_pieces = n_threads() if right.size > THREADED_ENTRIES else 1
-    pieces = np.array_split(right, n_pieces, axis=1)
-    return np.hstack(total(lambda piece: [left @ piece], pieces))
+    """`left @ right`, with the rows of a large product shared among the threads."""
+    if left.size * right.shape[1] < THREADED_PRODUCTS:
+        return left @ right
+    out = np.empty((len(left), right.shape[1]), np.result_type(left, right))
+
+    def multiply(rows: slice) -> None:
+        np.matmul(left[rows], right, out=out[rows])
+
+    total(multiply, shares(len(left)))
+    return out
+
+
+def shares(n_rows: int) -> list[slice]:
+    """Cut rows into one piece for each thread."""
+    size = math.ceil(n_rows / n_threads())
+    return [slice(first, first + size) for first in range(0, n_rows, size)]
 
 
 def total(work: Callable[[Any], Any], pieces: Sequence[Any], *, worthwhile: bool = True) -> Any:

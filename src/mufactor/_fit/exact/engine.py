@@ -16,6 +16,7 @@ from ..._posterior.cells import Posterior
 from ..._posterior.donors import DonorPosterior, SampleMeans
 from ..._posterior.shared_error import Coupling, SharedError
 from ..._util import linalg
+from ..._util.grouping import each_group
 from ..summaries import Summaries, WithinSums
 from ..update import Step
 from .groups import Groups
@@ -244,7 +245,7 @@ def _block_scores(
     design: np.ndarray,
 ) -> list[np.ndarray]:
     scores, patterns = project(modalities, weights, block, len(groups)), pattern_of_group[groups]
-    for pattern in np.unique(patterns):
-        cells = patterns == pattern
+    for pattern, cells in each_group(patterns):
         scores[cells] = scores[cells] @ covariance[pattern] + design[cells] @ design_weights[pattern]
-    return [scores + group_scores[groups]]
+    scores += group_scores[groups]
+    return [scores]

@@ -5,21 +5,24 @@ A tall pattern forms its scatter once. A wide one computes every product from th
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._data import kernels, matrices
+from ..._data import matrices
 from ..._data.blocks import Blocks
+from ..._data.gram import Columns, Gram, gram_of
 from ..._data.source import Block
 from ..._model.problem import Modality, Problem
 from ..._util import parallel
-from ..._util.grouping import tiles
+from ..._util.grouping import each_group
 from .groups import Groups
 
 SCATTER_ENTRIES = 2**26
-SPARSE_BELOW = 0.4
+"""The most that all tall patterns' scatters may hold."""
+SPARSE_BELOW = 0.15
+"""A feature that is above its minimum in more of the cells is quicker through BLAS."""
 
 
 class Products(NamedTuple):
@@ -35,55 +38,47 @@ class Scatter:
     """Chooses tall or wide for each pattern, and forms the tall ones' scatter in one pass."""
 
     def __init__(self, problem: Problem, groups: Groups) -> None:
-        self.problem, self.groups = problem, groups
+        self.problem = problem
+        self.groups = groups
         patterns, pattern_of_cell = problem.patterns
-        layouts = {int(index): _FeatureOrder.of(problem, patterns[index]) for index in _tall_patterns(problem)}
-        self.features = {index: layout.features for index, layout in layouts.items()}
-        is_tall = np.isin(pattern_of_cell, list(layouts))
+        orders = {int(index): _FeatureOrder.of(problem, patterns[index]) for index in _tall_patterns(problem)}
+        is_tall = np.isin(pattern_of_cell, list(orders))
         self.wide = _subset(problem.blocks, ~is_tall & problem.observed.any(axis=1))
-        self.tall: dict[int, np.ndarray] = {}
+        self.tall: dict[int, _TallScatter] = {}
         if tall := _subset(problem.blocks, is_tall):
-            work = partial(_raw_scatters, layouts)
-            raw = tall.sorted_by(pattern_of_cell).total(work, pattern_of_cell, groups.design_deviations)
-            self.tall = {index: self._within(index, layouts[index], raw.pop(index)) for index in layouts}
+            work = partial(_block_grams, orders)
+            grams = tall.sorted_by(pattern_of_cell).total(work, pattern_of_cell, groups.design_deviations)
+            self.tall = {index: _TallScatter(groups, index, order, grams.pop(index)) for index, order in orders.items()}
 
     def products(self, weights: np.ndarray, design_weights: np.ndarray, mix: np.ndarray | None = None) -> Products:
-        """Take `weights` (p, K), and for each pattern `design_weights` (varying columns, K) and `mix` (K, K)."""
+        """Take `weights` (p, K), and for each pattern `design_weights` (varying columns, K) and `mix` (K, K).
+
+        Weights in single precision ask for no more than that.
+        """
         n_patterns, n_design, width = design_weights.shape
-        weights = weights.astype(float, copy=False)
-        if mix is None:
-            mix = np.broadcast_to(np.eye(width), (n_patterns, width, width))
-        cross, grams = np.zeros(weights.shape), np.zeros((len(mix), n_design + width, n_design + width))
         if self.wide:
             cross, grams = self._wide_products(self.wide, weights, design_weights, mix)
-        for index, scatter in self.tall.items():
-            features = self.features[index]
-            stacked = np.vstack([weights[features], design_weights[index]])
-            product = parallel.product(stacked.T, scatter).T
-            cross[features] += product[: len(features)] @ mix[index]
-            grams[index, :n_design, n_design:] = product[len(features) :]
-            grams[index, n_design:, :n_design] = product[len(features) :].T
-            grams[index, n_design:, n_design:] = stacked.T @ product
+        else:
+            cross = np.zeros(weights.shape, weights.dtype)
+            grams = np.zeros((n_patterns, n_design + width, n_design + width))
+        for pattern, scatter in self.tall.items():
+            stacked = np.vstack([weights[scatter.features], design_weights[pattern]], dtype=weights.dtype)
+            product = scatter.times(stacked)
+            of_features, of_design = np.split(product, [len(scatter.features)])
+            cross[scatter.features] += of_features if mix is None else of_features @ mix[pattern]
+            grams[pattern, :n_design, n_design:] = of_design
+            grams[pattern, n_design:, :n_design] = of_design.T
+            grams[pattern, n_design:, n_design:] = stacked.T @ product
         grams[:, :n_design, :n_design] = self.groups.design_scatter
         return Products(cross, grams)
 
-    def _within(self, pattern: int, layout: _FeatureOrder, raw: np.ndarray) -> np.ndarray:
-        members = np.flatnonzero(self.groups.pattern == pattern)
-        features, sizes = self.features[pattern], self.groups.size[members]
-        means = np.zeros((len(members), len(raw)))
-        means[:, : len(features)] = self.groups.means[np.ix_(members, features)]
-        left = means.copy()
-        left[:, : len(layout.floor)] -= layout.standardise(layout.floor)
-        scatter = raw - (left.T * sizes) @ means
-        for rows in tiles(len(raw), len(raw)):
-            scatter[rows, : rows.start] = scatter[: rows.start, rows].T
-            scatter[rows, rows] = np.triu(scatter[rows, rows]) + np.triu(scatter[rows, rows], 1).T
-        return scatter
-
     def _wide_products(
-        self, blocks: Blocks, weights: np.ndarray, design_weights: np.ndarray, mix: np.ndarray
+        self, blocks: Blocks, weights: np.ndarray, design_weights: np.ndarray, mix: np.ndarray | None
     ) -> Products:
-        problem, groups = self.problem, self.groups
+        problem = self.problem
+        groups = self.groups
+        if not all(modality.suits_single_precision for modality in problem.modalities):
+            weights = weights.astype(float)
         group_scores = groups.means @ weights
         work = partial(_block_products, problem.modalities, weights, design_weights, mix, group_scores, groups.pattern)
         cross, grams = blocks.total(work, groups.of_cell, groups.design_deviations)
@@ -103,23 +98,26 @@ def _block_products(
     modalities: list[Modality],
     weights: np.ndarray,
     design_weights: np.ndarray,
-    mix: np.ndarray,
+    mix: np.ndarray | None,
     group_scores: np.ndarray,
     pattern_of_group: np.ndarray,
     block: Block,
     groups: np.ndarray,
     design: np.ndarray,
 ) -> Products:
-    scores = project(modalities, weights, block, len(groups)) - group_scores[groups]
-    grams = np.zeros((len(mix), *[design.shape[1] + scores.shape[1]] * 2))
-    patterns = pattern_of_group[groups]
-    for pattern in np.unique(patterns):
-        cells = patterns == pattern
+    n_patterns, n_design, width = design_weights.shape
+    scores = project(modalities, weights, block, len(groups))
+    scores -= group_scores[groups]
+    grams = np.zeros((n_patterns, n_design + width, n_design + width))
+    for pattern, cells in each_group(pattern_of_group[groups]):
         projected = scores[cells] + design[cells] @ design_weights[pattern]
         both = np.hstack([design[cells], projected])
-        grams[pattern], scores[cells] = both.T @ both, projected @ mix[pattern]
+        grams[pattern] = both.T @ both
+        scores[cells] = projected if mix is None else projected @ mix[pattern]
     # The scores sum to zero in each group, so the data need no centring here.
-    return Products(np.vstack([matrices.transposed_times(part.matrix, scores[part.cells]) for part in block]), grams)
+    scores = scores.astype(weights.dtype, copy=False)
+    cross = [matrices.transposed_times(part.matrix, matrices.take_rows(scores, part.cells)) for part in block]
+    return Products(np.vstack(cross), grams)
 
 
 def _subset(blocks: Blocks, wanted: np.ndarray) -> Blocks | None:
@@ -141,79 +139,66 @@ def _tall_patterns(problem: Problem) -> np.ndarray:
 
 
 class _FeatureOrder(NamedTuple):
-    """A pattern's features, the sparsest first.
+    """A pattern's features, the sparse ones first.
 
-    Each product is then driven by the sparser of its two features. Sparse means mostly at the minimum, which is
-    zero or what scaling made of zero.
+    Sparse means mostly at the minimum, which is zero or what scaling made of zero.
     """
 
     features: np.ndarray
-    places: dict[int, np.ndarray]
-    """Where each modality's features stand."""
-    center: np.ndarray
-    factor: np.ndarray
-    floor: np.ndarray
-    """The minimum of each sparse feature."""
+    n_sparse: int
+    columns: dict[int, Columns]
+    """Of each of the pattern's modalities."""
+    origin: np.ndarray
+    """What the products take from each feature, on the standardised scale."""
 
     @classmethod
     def of(cls, problem: Problem, pattern: np.ndarray) -> _FeatureOrder:
-        density, floor = np.ones(problem.n_features), np.zeros(problem.n_features)
+        is_sparse = np.zeros(problem.n_features, dtype=bool)
+        origin = problem.center.copy()
         for modality in problem.modalities:
             if (ranges := modality.ranges) is not None:
-                density[modality.features], floor[modality.features] = (
-                    1 - ranges.at_minimum / np.maximum(ranges.count, 1),
-                    ranges.minimum,
-                )
+                mostly_lowest = ranges.at_minimum > (1 - SPARSE_BELOW) * ranges.count
+                is_sparse[modality.features] = mostly_lowest
+                origin[modality.features][mostly_lowest] = ranges.minimum[mostly_lowest]
         features = np.flatnonzero(pattern[problem.modality_of_feature])
-        features = features[np.argsort(np.minimum(density[features], SPARSE_BELOW), kind="stable")]
-        place = np.zeros(problem.n_features, np.uint32)
-        place[features] = np.arange(len(features))
-        places = {int(index): place[problem.modalities[index].features] for index in np.flatnonzero(pattern)}
-        sparse = features[density[features] < SPARSE_BELOW]
-        return cls(features, places, problem.center[features], 1 / problem.scale[features], floor[sparse])
-
-    def standardise(self, values: np.ndarray) -> np.ndarray:
-        """Standardise a value for each of the first features, in its own precision."""
-        center, factor = (array[: len(values)].astype(values.dtype) for array in (self.center, self.factor))
-        return (values - center) * factor
+        features = features[np.argsort(~is_sparse[features], kind="stable")]
+        places = np.zeros(problem.n_features, np.intp)
+        places[features] = np.arange(len(features))
+        columns = {}
+        for index in np.flatnonzero(pattern).tolist():
+            of_modality = problem.modalities[index].features
+            columns[index] = Columns(places[of_modality], origin[of_modality], 1 / problem.scale[of_modality])
+        standardised_origin = (origin - problem.center) / problem.scale
+        return cls(features, int(is_sparse[features].sum()), columns, standardised_origin[features])
 
 
-def _raw_scatters(
-    layouts: dict[int, _FeatureOrder], block: Block, patterns: np.ndarray, design: np.ndarray
-) -> dict[int, np.ndarray]:
-    scatters = {}
+class _TallScatter:
+    """One pattern's scatter, of its features and then of the design columns that vary."""
+
+    def __init__(self, groups: Groups, pattern: int, order: _FeatureOrder, gram: Gram) -> None:
+        self.features = order.features
+        members = np.flatnonzero(groups.pattern == pattern)
+        means = groups.means[np.ix_(members, order.features)] - order.origin
+        means = np.pad(means * np.sqrt(groups.size[members])[:, None], ((0, 0), (0, len(groups.varying))))
+        self.matrix = parallel.product(-means.T, means)
+        gram.add_to(self.matrix)
+
+    @cached_property
+    def _in_single_precision(self) -> np.ndarray:
+        return self.matrix.astype(np.float32)
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        matrix = self._in_single_precision if vectors.dtype == np.float32 else self.matrix
+        return parallel.product(matrix, vectors)
+
+
+def _block_grams(
+    orders: dict[int, _FeatureOrder], block: Block, patterns: np.ndarray, design: np.ndarray
+) -> dict[int, Gram]:
+    grams = {}
     for pattern in np.unique(patterns).tolist():
-        cells, layout = np.flatnonzero(patterns == pattern), layouts[pattern]
-        parts = [block[index].take(cells, len(patterns)).matrix for index in layout.places]
-        scatters[pattern] = _raw_scatter(layout, parts, design[cells])
-    return scatters
-
-
-def _raw_scatter(layout: _FeatureOrder, parts: list[matrices.Matrix], design: np.ndarray) -> np.ndarray:
-    """Upper triangle of `(values - floor)' values`, standardised, in the precision of the largest modality."""
-    dtype, n_features, n_sparse = (
-        max(parts, key=lambda part: part.shape[1]).dtype,
-        len(layout.features),
-        len(layout.floor),
-    )
-    zero, background = layout.standardise(np.zeros(n_features, dtype)), layout.standardise(layout.floor.astype(dtype))
-    scalings = [
-        (places, layout.center[places].astype(dtype), layout.factor[places].astype(dtype))
-        for places in layout.places.values()
-    ]
-    size, step = n_features + design.shape[1], 256 if 4 * n_sparse > n_features else 1024
-    scatter, buffer = np.zeros((size, size), dtype), np.empty((step, size), dtype)
-    dense = np.zeros((size - n_sparse, size - n_sparse), dtype)
-    for first in range(0, len(design), step):
-        last = min(first + step, len(design))
-        tile = buffer[: last - first]
-        tile[:, :n_features], tile[:, n_features:] = zero, design[first:last]
-        for part, scaling in zip(parts, scalings, strict=True):
-            kernels.place_standardised(
-                tile, *matrices.kernel_arguments(matrices.row_range(part, first, last)), *scaling
-            )
-        if n_sparse:
-            kernels.add_upper_products(scatter, tile, background)
-        dense += tile[:, n_sparse:].T @ tile[:, n_sparse:]
-    scatter[n_sparse:, n_sparse:] = dense
-    return scatter
+        order = orders[pattern]
+        cells = np.flatnonzero(patterns == pattern)
+        parts = [block[index].take(cells, len(patterns)).matrix for index in order.columns]
+        grams[pattern] = gram_of(parts, list(order.columns.values()), order.n_sparse, design[cells])
+    return grams
