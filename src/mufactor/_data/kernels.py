@@ -51,6 +51,29 @@ def column_ranges(
 
 
 @kernel
+def csr_columns(
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, new_column: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Renumber a CSR matrix's columns, and drop those whose `new_column` is -1."""
+    n_kept = 0
+    for entry in range(len(indices)):
+        n_kept += new_column[np.uint64(indices[entry])] >= 0
+    new_data = np.empty(n_kept + 1, data.dtype)
+    new_indices = np.empty(n_kept + 1, indices.dtype)
+    new_indptr = np.zeros_like(indptr)
+    end = np.uint64(0)
+    for row in range(len(indptr) - 1):
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            # Every entry is written, and the next overwrites it if it is dropped. That needs no branch.
+            column = new_column[np.uint64(indices[entry])]
+            new_data[end] = data[entry]
+            new_indices[end] = column
+            end += np.uint64(column >= 0)
+        new_indptr[row + 1] = end
+    return new_data[:n_kept], new_indices[:n_kept], new_indptr
+
+
+@kernel
 def group_sums(
     data: np.ndarray,
     indices: np.ndarray | None,

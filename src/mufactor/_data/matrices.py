@@ -73,12 +73,26 @@ def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
         return np.ascontiguousarray(matrix, dtype=dtype)
     matrix = _view(matrix.tocsr())
     if columns is not None:
-        matrix = matrix[:, columns]
+        matrix = _sparse_columns(matrix, columns)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
     matrix.data = matrix.data.astype(dtype, copy=False)
     return matrix
+
+
+def _sparse_columns(matrix: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:
+    """Take columns faster than SciPy does, except in the rare cases that are left to it."""
+    new_column = np.full(matrix.shape[1], -1, matrix.indices.dtype)
+    new_column[columns] = np.arange(len(columns))
+    has_repeats = np.count_nonzero(new_column >= 0) < len(columns)
+    if has_repeats or matrix.dtype not in (np.float32, np.float64, np.int32, np.int64):
+        return matrix[:, columns]
+    taken = sparse.csr_array((matrix.shape[0], len(columns)), dtype=matrix.dtype)
+    taken.data, taken.indices, taken.indptr = kernels.csr_columns(
+        matrix.data, matrix.indices, matrix.indptr, new_column
+    )
+    return taken
 
 
 def _view(matrix: Any) -> sparse.csr_array:
@@ -167,7 +181,7 @@ def aligned_zeros(n_rows: int, n_columns: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _aligned(values: np.ndarray) -> np.ndarray:
-    copy = aligned_zeros(*values.shape, values.dtype)
+    copy = aligned_zeros(len(values), values.shape[1], values.dtype)
     copy[:, : values.shape[1]] = values
     return copy
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
-from .._util import linalg
-from .._util.grouping import tiles
 from .structure import Structure
 
 WEAK_COMMUNALITY = 0.1
 """A feature with less of its variance explained is scaled as if it had this much."""
 MOST_VARIMAX_STEPS = 1000
+VARIMAX_MEMORY = 8
 VARIMAX_TOLERANCE = 1e-7
+LARGEST_ANGLE = 0.3
+"""Of one step, in radians."""
+ROUNDING = 1e-13
 PROMAX_POWER = 4
 
 
@@ -28,7 +30,8 @@ def canonical_basis(standardised: np.ndarray, structure: Structure, rotation: st
     donor_rotation = None if rotation is None else "varimax"
     basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation)
 
-    summed_cubes = ((standardised @ basis) ** 3).sum(axis=0)
+    rotated = standardised @ basis
+    summed_cubes = (rotated * rotated * rotated).sum(axis=0)
     return basis * np.where(summed_cubes < 0, -1, 1)
 
 
@@ -52,44 +55,64 @@ def varimax(loadings: np.ndarray) -> np.ndarray:
     """
     communality = (loadings**2).sum(axis=1, keepdims=True)
     rows = loadings / np.sqrt(np.maximum(communality, WEAK_COMMUNALITY))
-    gram = rows.T @ rows
-    cubes = _cubes(rows)
-    rotation = np.eye(rows.shape[1])
+    current = _Varimax(rows, np.eye(rows.shape[1]))
+    history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=VARIMAX_MEMORY)
     for _ in range(MOST_VARIMAX_STEPS):
-        linear = gram @ rotation
-        summed_squares = (rotation * linear).sum(axis=0)
-        gradient = cubes(rotation) - linear * summed_squares / len(rows)
-        # The next rotation is the one nearest to the criterion's gradient.
-        left, _, right = np.linalg.svd(gradient)
-        previous = rotation
-        rotation = left @ right
-        if np.abs(rotation - previous).max() < VARIMAX_TOLERANCE:
+        angles = _quasi_newton_angles(current, history)
+        largest = np.abs(angles).max()
+        if not largest > VARIMAX_TOLERANCE:
             break
-    return rotation
+        angles *= min(1, LARGEST_ANGLE / largest)
+        turned = current.turned(angles)
+        while turned.criterion < (1 - ROUNDING) * current.criterion and np.abs(angles).max() > VARIMAX_TOLERANCE:
+            angles /= 2
+            turned = current.turned(angles)
+        slope_change = current.slopes - turned.slopes
+        if np.vdot(angles, slope_change) > 0:
+            history.append((angles, slope_change))
+        else:
+            history.clear()
+        current = turned
+    return current.rotation
 
 
-def _cubes(rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Make the function `R -> rows' (rows R)³`. For many rows it goes through their fourth moments."""
-    n_rows, size = rows.shape
-    if 8 * n_rows < size**3:
-        return partial(_cubes_from_rows, rows)
-    n_packed = size * (size + 1) // 2
-    moments = np.zeros((n_packed, n_packed))
-    for tile in tiles(n_rows, size**2):
-        products = linalg.outer(rows[tile])
-        moments += products @ products.T
-    return partial(_cubes_from_moments, moments * linalg.multiplicity(size).T)
+class _Varimax:
+    """The criterion at one rotation, and its derivatives in the angle between each pair of axes, (K, K)."""
+
+    def __init__(self, rows: np.ndarray, rotation: np.ndarray) -> None:
+        self.rows = rows
+        self.rotation = rotation
+        rotated = rows @ rotation
+        squares = rotated * rotated
+        gram = rotated.T @ rotated
+        summed_squares = np.diag(gram)
+        gradient = rotated.T @ (squares * rotated) - gram * summed_squares / len(rows)
+        self.criterion = np.trace(gradient)
+        self.slopes = gradient - gradient.T
+
+        of_pairs = np.add.outer(np.diag(gradient), np.diag(gradient))
+        of_means = (2 * np.outer(summed_squares, summed_squares) + 4 * gram**2) / len(rows)
+        curvature = of_pairs - 6 * (squares.T @ squares) + of_means
+        # In one angle the criterion is a sine wave. This is its curvature at the peak, kept away from zero.
+        self.peak_curvature = np.maximum(np.hypot(curvature, 4 * self.slopes), 0.1 * of_pairs + ROUNDING)
+
+    def turned(self, angles: np.ndarray) -> _Varimax:
+        """Turn by antisymmetric `angles`, through Cayley's formula."""
+        identity = np.eye(len(angles))
+        return _Varimax(self.rows, self.rotation @ np.linalg.solve(identity - angles / 2, identity + angles / 2))
 
 
-def _cubes_from_rows(rows: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    rotated = rows @ rotation
-    return rows.T @ (rotated * rotated * rotated)
-
-
-def _cubes_from_moments(moments: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    # For each axis r, this is `Σ (row'r)² row row'`.
-    weighted_grams = linalg.unpack(moments @ linalg.outer(rotation.T))
-    return np.einsum("kij,jk->ik", weighted_grams, rotation)
+def _quasi_newton_angles(current: _Varimax, history: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Divide the slopes by each pair's curvature, corrected by what earlier steps did to the slopes (L-BFGS)."""
+    slopes = current.slopes
+    shares = []
+    for step, slope_change in reversed(history):
+        shares.append(np.vdot(step, slopes) / np.vdot(step, slope_change))
+        slopes = slopes - shares[-1] * slope_change
+    angles = slopes / current.peak_curvature
+    for step, slope_change in history:
+        angles += step * (shares.pop() - np.vdot(slope_change, angles) / np.vdot(step, slope_change))
+    return angles
 
 
 def _promax(loadings: np.ndarray) -> np.ndarray:

@@ -65,7 +65,9 @@ class Transaction:
         """Write a row for each of the container's cells. A MuData's rows that no modality has get blanks."""
         cell_of_row = np.full(self.container.data.n_obs, -1)
         cell_of_row[self.container.table_rows] = np.arange(len(values))
-        self.put(Slot(None, attribute, name), _taken(values, cell_of_row, blank=np.nan))
+        if not np.array_equal(cell_of_row, np.arange(len(values))):
+            values = _taken(values, cell_of_row, blank=np.nan)
+        self.put(Slot(None, attribute, name), values)
 
     def put_features(self, name: str, values: np.ndarray, places: Mapping[str, np.ndarray]) -> None:
         """Write a row for each input feature to the modalities and to the MuData.

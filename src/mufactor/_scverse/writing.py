@@ -9,9 +9,10 @@ import numpy as np
 
 from .._data.inputs import Observations
 from .._fit.result import FitResult
+from .._model.problem import Problem
 from .._posterior.cells import Posterior
 from .._posterior.unshrunk import unshrunk_projections
-from .._store.fingerprint import hash_column, hash_labels, hash_numbers, to_slot
+from .._store.fingerprint import hash_blocks, hash_column, hash_labels, hash_numbers, to_slot
 from .._store.keys import Keys
 from .._store.record import Record, write_record
 from .._util import parallel
@@ -57,14 +58,14 @@ def stage_fit(
     obsm = {
         keys.scores: cells.scores,
         keys.variance: cells.variances,
-        keys.scaled: cells.scores @ fit.embedding_scale,
+        keys.scaled: parallel.product(cells.scores, fit.embedding_scale),
         keys.observed: cells.observed,
         keys.projections: projections.values.reshape(len(cells.scores), -1),
     }
     if any(modality.family.takes_size_factors for modality in posterior.problem.modalities):
         obsm[keys.size_factors] = np.exp(posterior.problem.log_size)
     fit_id = zlib.crc32(cells.scores.data)
-    fingerprint = _fingerprint(fit_id, fit, observations, obsm)
+    fingerprint = _fingerprint(fit_id, fit, observations, posterior.problem, obsm)
     obsm[keys.fingerprint] = to_slot(fingerprint.values())
     of_features = feature_slots(keys, fit)
     places = {
@@ -89,13 +90,12 @@ def stage_fit(
 
 
 def _fingerprint(
-    fit_id: int, fit: FitResult, observations: Observations, obsm: Mapping[str, np.ndarray]
+    fit_id: int, fit: FitResult, observations: Observations, problem: Problem, obsm: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """Say of each cell which fit scored it and which cell it was, and hash its results and all that they came from."""
     n_cells = observations.n_cells
     columns = {"fit": np.full(n_cells, fit_id, dtype=np.uint32), "cell": np.arange(n_cells, dtype=np.uint32)}
-    for name, values in obsm.items():
-        columns[f"obsm {name}"] = hash_numbers(values)
+    columns |= parallel.total(lambda name: {f"obsm {name}": hash_numbers(obsm[name])}, list(obsm))
     if fit.has_donors:
         columns["donor"] = hash_labels(observations.donors)
     if fit.has_samples:
@@ -103,6 +103,18 @@ def _fingerprint(
     assert observations.obs is not None
     for covariate, column in observations.obs.items():
         columns[f"covariate {covariate}"] = hash_column(column)
-    for name, aligned in observations.modalities.items():
-        columns[f"values {name}"] = hash_values(fit, name, aligned)
+    for name, hashes in _hash_modalities(fit, observations, problem).items():
+        columns[f"values {name}"] = hashes
     return columns
+
+
+def _hash_modalities(fit: FitResult, observations: Observations, problem: Problem) -> dict[str, np.ndarray]:
+    """Hash each cell's values from the problem's blocks, which may be cached. What those leave out is read anew."""
+    of_blocks = hash_blocks(problem.blocks)
+    hashes = {}
+    for name, aligned in observations.modalities.items():
+        index = fit.features.modality_index(name)
+        is_done = problem.observed[:, index] & problem.modalities[index].present.all()
+        of_others = hash_values(fit, name, aligned.without_cells(np.flatnonzero(is_done)))
+        hashes[name] = np.where(is_done, of_blocks[:, index], of_others)
+    return hashes

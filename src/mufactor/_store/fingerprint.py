@@ -43,8 +43,13 @@ def hash_source(source: Source) -> np.ndarray:
     cells = np.flatnonzero(source.rows >= 0)
     if len(cells) == 0:
         return np.zeros(len(source.rows), dtype=np.uint32)
-    blocks = Blocks([source], cells)
-    return blocks.per_cell(blocks.total(_hash_block), len(source.rows))
+    return hash_blocks(Blocks([source], cells))[:, 0]
+
+
+def hash_blocks(blocks: Blocks) -> np.ndarray:
+    """Do the same for each of the blocks' sources, (cells, sources)."""
+    n_cells = len(blocks.sources[0].rows)
+    return blocks.per_cell(blocks.total(_hash_block, np.arange(n_cells)), n_cells)
 
 
 def digest(cell_hashes: np.ndarray, value_hashes: np.ndarray | None = None) -> int:
@@ -77,8 +82,11 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ (numbers >> np.uint64(31))
 
 
-def _hash_block(block: Block) -> list[np.ndarray]:
-    return [_hash_matrix(block[0].matrix)]
+def _hash_block(block: Block, cells: np.ndarray) -> list[np.ndarray]:
+    hashes = np.zeros((len(cells), len(block)), dtype=np.uint32)
+    for index, part in enumerate(block):
+        hashes[part.cells, index] = _hash_matrix(part.matrix)
+    return [hashes]
 
 
 def _hash_matrix(matrix: Matrix) -> np.ndarray:
