@@ -8,8 +8,11 @@ from helpers import read_kang
 from scipy import stats
 
 import mufactor as mf
-from mufactor._compare.deviations import Deviations, Units
-from mufactor._compare.group_differences import group_differences, moderate
+from mufactor._compare.deviations import Deviations
+from mufactor._compare.group_differences import group_differences
+from mufactor._compare.grouped_cells import GroupedCells
+from mufactor._compare.moderation import moderate
+from mufactor._compare.units import Units
 
 FEATURES = {"rna": 45, "adt": 12}
 SHIFTED = ["rna1", "rna4", "rna7"]
@@ -28,13 +31,14 @@ def flagged(table):
 
 
 def with_faults(**options):
+    """Give treated cells other intercepts in `SHIFTED`, another loading in rna11, and thrice the noise in rna21."""
     mdata = simulate(effect=1.5, **options)
-    values, rows = mdata["rna"].X, treated(mdata)
-    values[rows, 0:9:3] += 1.2
-    values[rows, 10] += 0.6 * mdata.obsm["true_scores"][rows, 2]
-    values[:, 20] += rows * np.random.default_rng(0).normal(
-        0, np.sqrt(2 * mdata["rna"].var["true_psi"].iloc[20]), len(rows)
-    )
+    rna = mdata["rna"]
+    rows = treated(mdata)
+    noise = np.random.default_rng(0).normal(0, np.sqrt(2 * rna.var.loc["rna21", "true_psi"]), mdata.n_obs)
+    rna.X[rows, 0:9:3] += 1.2
+    rna.X[rows, 10] += 0.6 * mdata.obsm["true_scores"][rows, 2]
+    rna.X[rows, 20] += noise[rows]
     mf.tl.factor(mdata, 3, donor_key="donor")
     return mdata
 
@@ -44,12 +48,15 @@ def faulty():
     return with_faults()
 
 
-def compare(values, donors, groups, nuisance=None):
-    units = Units.cross(np.arange(len(donors)), np.array(donors), np.array(groups))
-    order, ones = np.argsort(units.of_cell), np.ones(values.shape)
-    nuisance = np.empty((len(values), 0)) if nuisance is None else nuisance
-    found = group_differences(Deviations(values[order, :, None], ones, ones[:, :1], ones), units, nuisance[order])
-    return (found.inside - found.outside)[0, :, 0], np.sqrt(found.variance[0, :, 0]), found.df[0, :, 0]
+def compare(values, donors, groups, covariates=None, size=None):
+    """Compare the units' values, (units, features). Return the differences, their errors and df, by compared group."""
+    rows = np.arange(len(values))
+    units = Units(of_cell=rows, first_cell=rows, donor=np.array(donors))
+    grouped = GroupedCells(rows, units, np.array(groups), np.unique(groups))
+    ones = np.ones(values.shape)
+    deviations = Deviations(values[:, :, None], variance=ones, stretch=ones[:, :1], size=ones if size is None else size)
+    found = group_differences(deviations, grouped, covariates)
+    return np.squeeze(found.difference), np.sqrt(np.squeeze(found.variance)), np.squeeze(found.df)
 
 
 @pytest.mark.parametrize(("donors", "test"), [(range(10), stats.ttest_ind), ([*range(5)] * 2, stats.ttest_rel)])
@@ -62,10 +69,41 @@ def test_balanced_comparisons_are_t_tests(donors, test):
 
 
 def test_a_covariate_costs_its_degrees_of_freedom():
-    values, batch = np.random.default_rng(0).normal(size=(8, 4000)), np.array([0.0, 1] * 4)[:, None]
+    values = np.random.default_rng(0).normal(size=(8, 4000))
+    batch = np.array([0.0, 1] * 4)[:, None]
     difference, se, df = compare(values + 9 * batch, range(8), [0] * 4 + [1] * 4, batch)
     assert df[0] == pytest.approx(5)
     assert (2 * stats.t.sf(np.abs(difference) / se, df) < 0.05).mean() == pytest.approx(0.05, abs=0.012)
+
+
+def test_each_of_three_groups_is_compared_with_the_average_of_the_others():
+    values = np.random.default_rng(1).normal(size=(6, 3, 4))  # donors, groups, features
+    difference, se, df = compare(values.reshape(18, 4), np.repeat(range(6), 3), [0, 1, 2] * 6)
+    for group in range(3):
+        others = np.delete(values, group, axis=1).mean(axis=1)
+        expected = stats.ttest_rel(values[:, group], others)
+        np.testing.assert_allclose(difference[group] / se[group], expected.statistic)
+        np.testing.assert_allclose(df[group], expected.df)
+
+
+def test_each_feature_is_compared_in_the_units_that_have_it():
+    values = np.random.default_rng(2).normal(size=(10, 3))
+    size = np.ones((10, 3))
+    size[[0, 9], 1] = 0
+    size[:4, 2] = 0
+    difference, se, _ = compare(values, range(10), [0] * 5 + [1] * 5, size=size)
+    with_all = stats.ttest_ind(values[5:, 0], values[:5, 0]).statistic
+    with_eight = stats.ttest_ind(values[5:9, 1], values[1:5, 1]).statistic
+    np.testing.assert_allclose(difference / se, [with_all, with_eight, np.nan])
+
+
+def test_a_donor_that_the_estimate_rests_on_is_taken_to_vary_as_the_others_do():
+    """The first donor has a batch to itself, which leaves one donor in its group."""
+    values = np.random.default_rng(3).normal(size=(6, 4))
+    difference, se, df = compare(values, range(6), [0, 0, 1, 1, 1, 1], covariates=np.eye(6, 1))
+    expected = stats.ttest_ind(values[2:], values[1:2])
+    np.testing.assert_allclose(difference / se, expected.statistic)
+    np.testing.assert_allclose(df, expected.df)
 
 
 def test_moderation_recovers_the_prior():
@@ -99,7 +137,8 @@ def test_a_true_shift_is_not_flagged(likelihood):
 
 def test_a_factor_may_vary_more_in_one_group():
     mdata = simulate(n_features={"adt": 12}, n_cells=20_000)
-    rows, adt = treated(mdata), mdata["adt"]
+    rows = treated(mdata)
+    adt = mdata["adt"]
     adt.X[rows] += 1.5 * np.outer(mdata.obsm["true_scores"][rows, 0], adt.varm["true_loadings"][:, 0])
     mf.tl.factor(mdata, 3, donor_key="donor")
     assert not pd.concat(mf.tl.invariance(mdata, "condition").values())["flagged"].any()
@@ -129,7 +168,8 @@ def test_units_of_the_features_do_not_matter(faulty):
     scaled = faulty.copy()
     scaled["rna"].X = scaled["rna"].X.astype(float) * 1000 + 50
     mf.tl.factor(scaled, 3, donor_key="donor")
-    first, second = (mf.tl.invariance(mdata, "condition").intercepts for mdata in (faulty, scaled))
+    first = mf.tl.invariance(faulty, "condition").intercepts
+    second = mf.tl.invariance(scaled, "condition").intercepts
     np.testing.assert_allclose(first["size"], second["size"], atol=1e-3)
     np.testing.assert_allclose(1000 * first.loc[SHIFTED, "se"], second.loc[SHIFTED, "se"], rtol=1e-3)
 
@@ -147,9 +187,12 @@ def test_excluding_the_flagged_features_removes_a_false_contrast():
     rna = mdata["rna"]
     rna.X[treated(mdata), 0:12:3] += np.sign(rna.varm["true_loadings"][0:12:3, 0])
     mf.tl.factor(mdata, 3, donor_key="donor")
-    table = mf.tl.associate(mdata, "~ condition", exclude=mf.tl.invariance(mdata, "condition").flagged)
-    assert table["qvalue_all_features"].min() < 0.01
-    assert table["qvalue"].min() > 0.05
+    excluded = mf.tl.invariance(mdata, "condition").flagged
+    assert excluded == ["rna1", "rna4", "rna7", "rna10"]
+    table = mf.tl.associate(mdata, "~ condition", exclude=excluded)
+    their_factor = np.abs(mdata["rna"].varm["factor_loadings"][0:12:3]).sum(axis=0).argmax()
+    assert np.flatnonzero(table["qvalue_all_features"] < 0.01).tolist() == [their_factor]
+    assert (table["qvalue"] > 0.05).all()
 
 
 def test_projected_cells_with_absent_features(faulty):
@@ -180,7 +223,9 @@ def test_plot_names_the_features_after_saving(faulty, tmp_path):
     mf.tl.factor(adata, 3, donor_key="donor")
     with pytest.raises(KeyError, match=r"mf\.tl\.invariance"):
         mf.pl.invariance(adata)
-    assert mf.tl.invariance(adata, "condition", gene_symbols="symbol").flagged[0] == "$rna1$"
+    assert mf.tl.invariance(adata, "condition", gene_symbols="symbol").flagged == [
+        f"${name}$" for name in [*SHIFTED, "rna11"]
+    ]
     adata.write_h5ad(tmp_path / "fit.h5ad")
     axes = mf.pl.invariance(anndata.read_h5ad(tmp_path / "fit.h5ad"), gene_symbols="symbol", show=False)
     axes[0].figure.canvas.draw()
@@ -192,6 +237,13 @@ def test_plot_names_the_features_after_saving(faulty, tmp_path):
 def test_kang_differs_by_stimulation_and_not_by_chance(shared):
     adata = read_kang(shared)
     mf.tl.factor(adata, 5, donor_key="donor")
-    assert "CXCL10" in mf.tl.invariance(adata, "condition").flagged
+    found = mf.tl.invariance(adata, "condition").flagged
+    # The flags should fall on genes that respond to stimulation, which the plain means show.
+    means = adata.to_df().groupby(adata.obs["condition"], observed=True).mean()
+    response = (means.loc["stim"] - means.loc["ctrl"]).abs()[adata.var["factor_used"]]
+    assert 5 <= len(found) <= 30
+    ranks = response.rank(pct=True)[found]
+    assert ranks.min() > 0.75
+    assert ranks.median() > 0.95
     adata.obs["coin"] = np.random.default_rng(0).integers(2, size=adata.n_obs)
     assert mf.tl.invariance(adata, "coin").flagged == []

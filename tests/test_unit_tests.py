@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,10 @@ from mufactor._compare.hypothesis_tests import Method, compare, compare_all, wit
 from mufactor._compare.regression import UnitModel
 from mufactor._compare.units import Units
 
-T, PERMUTATION = Method.of("t"), Method.of("permutation")
+T = Method.of("t")
+PERMUTATION = Method.of("permutation")
+UNBALANCED = [1, 1, 2, 2, 2, 3, 3, 4, 4]
+"""Units in each donor."""
 
 
 def run(formula, columns, donor, values, method=T, **options):
@@ -41,7 +45,8 @@ def test_between_donors_is_least_squares():
     rng = np.random.default_rng(0)
     units = pd.DataFrame({"g": rng.permutation(list("aaaabbbbbbcccccccc")), "age": rng.uniform(20, 80, 18)})
     y = rng.normal(size=18)
-    table, peer = run("~ g * age", units, range(18), y), smf.ols("y ~ g * age", units.assign(y=y)).fit()
+    table = run("~ g * age", units, range(18), y)
+    peer = smf.ols("y ~ g * age", units.assign(y=y)).fit()
     single = table.loc[peer.params.index[1:]]
     np.testing.assert_allclose(single[["estimate", "se", "pvalue"]], np.c_[peer.params, peer.bse, peer.pvalues][1:])
     joint = peer.wald_test_terms(scalar=True).table.loc[["g", "g:age"]]
@@ -51,7 +56,8 @@ def test_between_donors_is_least_squares():
 def test_each_term_of_a_repeated_design_meets_its_own_variation():
     rng = np.random.default_rng(1)
     y = rng.normal(size=(8, 3)) * [1, 4, 1] + rng.normal(0, 2, (8, 1))
-    donor, days = np.repeat(range(8), 3), {"day": list("abc" * 8), "t": [0.0, 3, 7] * 8, "g": np.repeat([0, 1], 12)}
+    donor = np.repeat(range(8), 3)
+    days = {"day": list("abc" * 8), "t": [0.0, 3, 7] * 8, "g": np.repeat([0, 1], 12)}
     table = run("~ day", days, donor, y)
     assert_agrees(table.loc["day[T.b]"], stats.ttest_rel(y[:, 1], y[:, 0]))
     assert_agrees(run("~ day", days, donor, y, contrast=("day", "c", "b")).iloc[0], stats.ttest_rel(y[:, 2], y[:, 1]))
@@ -72,34 +78,86 @@ def test_each_term_of_a_repeated_design_meets_its_own_variation():
     np.testing.assert_allclose(found, [anova, 2 * epsilon, 14 * epsilon])
 
 
+def dense_cr2(X, y, donor, covariance, combination):
+    """Generalised least squares with the CR2 variance and Bell and McCaffrey's df, from full matrices.
+
+    Each donor's residuals are scaled by the matrix that gives them the working `covariance`, if that is right.
+    """
+    white = np.linalg.inv(np.linalg.cholesky(covariance))
+    estimator = combination @ np.linalg.pinv(white @ X)
+    residual_maker = np.eye(len(X)) - white @ X @ np.linalg.pinv(white @ X)
+    contributions = []
+    for code in np.unique(donor):
+        rows = np.flatnonzero(donor == code)
+        adjustment = np.linalg.inv(linalg.sqrtm(residual_maker[np.ix_(rows, rows)]))
+        contributions.append(estimator[rows] @ adjustment @ residual_maker[rows])
+    contributions = np.array(contributions)
+    eigenvalues = np.linalg.eigvalsh(contributions @ contributions.T)
+    se = np.linalg.norm(contributions @ white @ y, axis=0)
+    return estimator @ white @ y, se, eigenvalues.sum() ** 2 / (eigenvalues**2).sum()
+
+
 def test_unbalanced_design_matches_dense_formulas():
     rng = np.random.default_rng(2)
-    donor = rng.permutation(np.repeat(range(9), [1, 1, 2, 2, 2, 3, 3, 4, 4]))
-    X, y = np.c_[np.ones(22), rng.normal(size=(22, 2))], rng.normal(size=22) + rng.normal(0, 2, 9)[donor]
-    same = donor[:, None] == donor
+    donor = rng.permutation(np.repeat(range(9), UNBALANCED))
+    X = np.c_[np.ones(22), rng.normal(size=(22, 2))]
+    y = rng.normal(size=22) + rng.normal(0, 2, 9)[donor]
+
+    def covariance(rho):
+        return (1 - rho) * np.eye(22) + rho * (donor[:, None] == donor)
 
     def deviance(rho):
-        inverse = np.linalg.inv((1 - rho) * np.eye(22) + rho * same)
+        inverse = np.linalg.inv(covariance(rho))
         left = y @ (inverse - inverse @ X @ np.linalg.solve(X.T @ inverse @ X, X.T @ inverse)) @ y
         logs = np.linalg.slogdet(X.T @ inverse @ X)[1] - np.linalg.slogdet(inverse)[1]
         return logs + 19 * np.log(left) - 2 * np.log(1 - rho)
 
     model = UnitModel.fit(X, donor, y[:, None])
     assert model.correlation == pytest.approx(optimize.minimize_scalar(deviance, bounds=(0, 0.99)).x, abs=1e-4)
-    white = np.linalg.inv(linalg.sqrtm((1 - model.correlation) * np.eye(22) + model.correlation * same))
-    weights, residual = np.linalg.pinv(white @ X)[1], np.eye(22) - white @ X @ np.linalg.pinv(white @ X)
-    adjusted = np.linalg.solve(linalg.sqrtm(residual * same), weights)
-    parts = residual @ (adjusted[:, None] * np.eye(9)[donor])
-    df = np.trace(parts.T @ parts) ** 2 / ((parts.T @ parts) ** 2).sum()
-    found = np.hstack(model.contrast(np.eye(3)[[1]], y[:, None]))
-    np.testing.assert_allclose(found, [weights @ white @ y, np.linalg.norm(parts.T @ white @ y), df])
+    found = model.contrasts(np.eye(3)[[1]], y[:, None])
+    expected = dense_cr2(X, y, donor, covariance(model.correlation), np.eye(3)[1])
+    np.testing.assert_allclose([found.estimate.item(), found.se.item(), found.df.item()], expected)
+
+
+@pytest.mark.parametrize("units_per_donor", [UNBALANCED, [1] * 22], ids=["repeated", "one each"])
+@pytest.mark.parametrize("correlation", [0, 0.4])
+def test_weighted_sandwich_matches_dense_formulas(units_per_donor, correlation):
+    rng = np.random.default_rng(8)
+    donor = rng.permutation(np.repeat(range(len(units_per_donor)), units_per_donor))
+    groups = np.eye(3)[np.arange(22) % 3]
+    X = np.c_[np.ones(22), groups, 100 * rng.normal(size=22)]  # rank deficient
+    responses = rng.normal(size=(22, 50))
+    weights = rng.uniform(0.05, 1, 22)
+    combinations = np.array([[0, 1, -0.5, -0.5, 0], [0, 0, 1, -1, 0], [0, 0, 0, 0, 1]])
+    correlations = (1 - correlation) * np.eye(22) + correlation * (donor[:, None] == donor)
+    covariance = correlations / np.sqrt(np.outer(weights, weights))
+
+    model = UnitModel(X, donor, correlation, unit_weights=weights, always_sandwich=True)
+    found = model.contrasts(combinations, responses)
+    for index, combination in enumerate(combinations):
+        estimate, se, df = dense_cr2(X, responses, donor, covariance, combination)
+        np.testing.assert_allclose(found.estimate[index], estimate)
+        np.testing.assert_allclose(model.estimator(combinations)[index] @ responses, estimate)
+        np.testing.assert_allclose(found.se[index], se)
+        assert found.df[index] == pytest.approx(df)
+
+
+def test_weighted_sandwich_of_single_units_is_hc2():
+    rng = np.random.default_rng(9)
+    X = np.c_[np.ones(15), rng.normal(size=(15, 2))]
+    y = rng.normal(size=15)
+    weights = rng.uniform(0.05, 1, 15)
+    model = UnitModel(X, np.arange(15), unit_weights=weights, always_sandwich=True)
+    found = model.contrasts(np.eye(3), y[:, None])
+    peer = sm.WLS(y, X, weights).fit(cov_type="HC2")
+    np.testing.assert_allclose(np.c_[found.estimate, found.se], np.c_[peer.params, peer.bse])
 
 
 @pytest.mark.parametrize(("sizes", "smallest"), [((3, 3), 0.1), ((3, 5), 1 / 56)])
 def test_exchanging_donors_is_the_exact_test(sizes, smallest):
     y = np.random.default_rng(3).normal(size=sum(sizes))
     row = run("~ c", {"c": np.repeat(["a", "b"], sizes)}, range(len(y)), y, PERMUTATION).iloc[0]
-    gaps = np.abs([y[list(own)].mean() - y.mean() for own in combinations(range(len(y)), sizes[0])])
+    gaps = np.abs([y[list(first)].mean() - y.mean() for first in combinations(range(len(y)), sizes[0])])
     assert (row["pvalue"], row["min_pvalue"]) == pytest.approx(((gaps >= gaps[0] - 1e-12).mean(), smallest))
 
 
@@ -114,7 +172,8 @@ def test_permutation_keeps_pairs(n):
 
 
 def test_one_pair_among_unpaired_donors_does_not_take_over():
-    rng, donor = np.random.default_rng(5), np.array([0, 0, 1, 2, 3, 4, 5, 6])
+    rng = np.random.default_rng(5)
+    donor = np.array([0, 0, 1, 2, 3, 4, 5, 6])
     design = UnitDesign.build("~ c", pd.DataFrame({"c": list("ab" * 4)}), donor)
     y = rng.normal(0, 1.5, (7, 400))[donor] + rng.normal(size=(8, 400))
     assert design.kind(design.hypotheses[0]) == "partly paired"
@@ -165,6 +224,8 @@ def test_refusals(formula, options, message):
 def test_units_split_donors_only_where_a_column_varies():
     donors = np.array([2, 0, 2, 0, 1, 2])
     units = Units.of(donors, pd.DataFrame({"age": donors * 10.0, "c": pd.Categorical(list("aabaab"))}))
-    assert (units.donor.tolist(), units.of_cell.tolist()) == ([0, 1, 2, 2], [2, 0, 3, 0, 1, 3])
+    assert units.donor.tolist() == [0, 1, 2, 2]
+    assert units.of_cell.tolist() == [2, 0, 3, 0, 1, 3]
+    assert units.first_cell.tolist() == [1, 4, 0, 2]
     with pytest.raises(ValueError, match="varies from cell to cell"):
         Units.of(np.zeros(100, int), pd.DataFrame({"depth": np.arange(100.0)}))

@@ -10,6 +10,7 @@ from .design import UnitDesign
 from .hypothesis_tests import Method, compare, compare_all, with_qvalues
 
 SCALES = ("proportion", "logit")
+HALF_A_CELL = 0.5
 
 
 def compare_composition(
@@ -21,13 +22,21 @@ def compare_composition(
     design.require_testable()
     totals = counts.to_numpy().sum(axis=1, keepdims=True)
     proportions = counts / totals
-    responses = proportions.copy() if scale == "proportion" else np.log((counts + 0.5) / (totals - counts + 0.5))
+    if scale == "proportion":
+        responses = proportions.copy()
+    else:
+        odds = (counts + HALF_A_CELL) / (totals - counts + HALF_A_CELL)
+        responses = np.log(odds)
     # A class with no cells, as in a subset, would be tested on its last digits. A constant isn't tested.
-    responses.loc[:, (counts.sum() < 0.5) | (counts.sum() > totals.sum() - 0.5)] = 0.0
-    table = with_qvalues(compare(design, responses, method)).rename(columns={"response": "class"})
+    has_no_cells = counts.sum() < HALF_A_CELL
+    has_all_cells = counts.sum() > totals.sum() - HALF_A_CELL
+    responses.loc[:, has_no_cells | has_all_cells] = 0.0
+
+    by_class = with_qvalues(compare(design, responses, method)).rename(columns={"response": "class"})
+    by_class["mean_proportion"] = by_class["class"].map(proportions.mean())
     overall = compare_all(design, responses.to_numpy(), method)
-    table["mean_proportion"] = table["class"].map(proportions.mean())
-    kinds = {hypothesis.name: design.kind(hypothesis) for hypothesis in design.hypotheses}
-    for own in (table, overall):
-        own["scale"], own["design"] = scale, own["term"].map(kinds)
-    return table, overall
+    kinds = design.kinds()
+    for table in (by_class, overall):
+        table["scale"] = scale
+        table["design"] = table["term"].map(kinds)
+    return by_class, overall

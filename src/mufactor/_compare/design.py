@@ -1,43 +1,41 @@
-"""A formula as a design matrix on units, the hypotheses to test in it, and why one can't be tested."""
+"""A formula as a design matrix on units, with the hypotheses to test in it, and why one can't be tested."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from .._util.formula import model_matrix, parse, term_columns, tidy_table
-from .._util.grouping import constant_within, mean_by
-from .._util.labels import as_categorical
-from .._util.messages import listing, unknown
-from .regression import UnitModel
+from .._util.formula import model_matrix, parse, tidy_table
+from .._util.grouping import constant_within, cross, mean_by
+from .._util.labels import is_number
+from .._util.messages import listing
+from .hypotheses import Hypothesis, find_level, of_levels, of_terms, of_weights
+from .regression import NEGLIGIBLE, UnitModel
 
 Contrast: TypeAlias = Sequence[Any] | Mapping[str, float]
 
-
-class Hypothesis(NamedTuple):
-    """That some combinations of the coefficients are zero. With several it is a joint test."""
-
-    name: str
-    weights: np.ndarray
-    """(combinations, coefficients)."""
-    columns: tuple[str, ...]
-    """The table's columns that it is about."""
+INTERCEPT = "1"
+MOSTLY = 0.9
+"""The share of a contrast that must lie in the donors' means, for it to be one between whole donors."""
+MOST_LEVELS_NAMED = 3
 
 
 @dataclass(frozen=True)
 class UnitDesign:
-    """It knows nothing of the responses. The matrix may be rank deficient, so ask `obstacle` before testing."""
+    """It knows nothing of the responses. The matrix may be rank deficient, so ask for `obstacles` before testing."""
 
     matrix: np.ndarray
-    owners: list[str]
-    """The term that each coefficient belongs to."""
+    """(units, coefficients)."""
+    term_of_coefficient: list[str]
     table: pd.DataFrame
+    """The formula's columns, with a row for each unit."""
     donor: np.ndarray
+    """Each unit's donor, as a code."""
     hypotheses: list[Hypothesis]
 
     @classmethod
@@ -60,22 +58,46 @@ class UnitDesign:
         if contrast is not None and terms is not None:
             raise ValueError("`contrast` and `terms` both say what to test. Give one of them.")
         tidy = _with_references(tidy_table(formula, table), reference or {})
-        for name in (name for name in tidy if tidy[name].nunique() < 2):
-            raise ValueError(f"{name!r} is {str(tidy[name].iloc[0])!r} in every cell, so there is nothing to compare.")
+        for name, column in tidy.items():
+            if column.nunique() < 2:
+                raise ValueError(f"{name!r} is {str(column.iloc[0])!r} in every cell, so there is nothing to compare.")
         encoded = model_matrix(parse(f"{formula} + 1"), tidy)
-        places = dict(encoded.model_spec.term_indices)
-        owners = [str(term) for term, own in places.items() for _ in own]
-        names, matrix = list(encoded.columns), encoded.to_numpy(dtype=float)
+        spec = encoded.model_spec
+        term_of_coefficient = []
+        for term, coefficients in spec.term_indices.items():
+            term_of_coefficient += [str(term) for _ in coefficients]
+
         if contrast is None:
-            hypotheses = _of_terms(places, names, terms)
+            hypotheses = of_terms(spec, terms)
         elif isinstance(contrast, Mapping):
-            hypotheses = [_of_weights(contrast, places, names)]
+            hypotheses = [of_weights(spec, contrast)]
         else:
-            hypotheses = [_of_levels(contrast, encoded.model_spec, tidy)]
-        if adjust is not None:
-            matrix, owners = np.hstack([matrix, adjust.to_numpy(dtype=float)]), [*owners, *adjust.columns]
-            hypotheses = [h._replace(weights=np.pad(h.weights, ((0, 0), (0, adjust.shape[1])))) for h in hypotheses]
-        return cls(matrix, owners, tidy, np.asarray(donor), hypotheses)
+            hypotheses = [of_levels(spec, contrast, tidy)]
+        design = cls(
+            matrix=encoded.to_numpy(dtype=float),
+            term_of_coefficient=term_of_coefficient,
+            table=tidy,
+            donor=np.asarray(donor),
+            hypotheses=hypotheses,
+        )
+        return design if adjust is None else design.adjusted_for(adjust)
+
+    @property
+    def n_donors(self) -> int:
+        return len(np.unique(self.donor))
+
+    def adjusted_for(self, columns: pd.DataFrame) -> UnitDesign:
+        """Add numeric columns, with a row for each unit, that no hypothesis is about."""
+        hypotheses = []
+        for hypothesis in self.hypotheses:
+            zeros = np.zeros((len(hypothesis.weights), columns.shape[1]))
+            hypotheses.append(hypothesis._replace(weights=np.hstack([hypothesis.weights, zeros])))
+        return replace(
+            self,
+            matrix=np.hstack([self.matrix, columns.to_numpy(dtype=float)]),
+            term_of_coefficient=[*self.term_of_coefficient, *columns.columns],
+            hypotheses=hypotheses,
+        )
 
     def take(self, units: np.ndarray) -> UnitDesign:
         """Keep some units, with the same coefficients and hypotheses."""
@@ -86,132 +108,99 @@ class UnitDesign:
 
     def kind(self, hypothesis: Hypothesis) -> str:
         """Say whether donors are compared with each other, with themselves, or both."""
-        levels = self.table.groupby(list(hypothesis.columns), observed=True).ngroup()
-        of_donors = levels.groupby(self.donor).nunique()
-        if of_donors.max() == 1:
+        columns = [self.table[name] for name in hypothesis.columns]
+        levels_in_donors = cross(self.donor, *columns)
+        _, n_levels = np.unique(self.donor[levels_in_donors.first_row], return_counts=True)
+        if n_levels.max() == 1:
             return "between donors"
-        if of_donors.min() == 1:
+        if n_levels.min() == 1:
             return "partly paired"
-        return "paired" if of_donors.max() == 2 else "repeated"
+        return "paired" if n_levels.max() == 2 else "repeated"
+
+    def kinds(self) -> dict[str, str]:
+        """Give the `kind` of each hypothesis, by its name."""
+        return {hypothesis.name: self.kind(hypothesis) for hypothesis in self.hypotheses}
 
     def is_between_donors(self, hypothesis: Hypothesis) -> bool:
         """Say whether it compares the means of whole donors."""
-        model, n_donors = self._plain_model, self.donor.max() + 1
-        means = mean_by(self.donor, model.directions(hypothesis.weights), n_donors)[self.donor]
-        # Beside an interaction, a donor-level column stands for a difference in only some of each donor's units.
-        is_whole = (means**2).sum() > 0.9 * len(hypothesis.weights)
+        n_codes = self.donor.max() + 1
         columns = self.matrix[:, hypothesis.weights.any(axis=0)]
-        return bool(is_whole and constant_within(self.donor, columns, n_donors).all())
-
-    @cached_property
-    def _plain_model(self) -> UnitModel:
-        return UnitModel(self.matrix, self.donor)
+        if not constant_within(self.donor, columns, n_codes).all():
+            return False
+        # Beside an interaction, a donor-level column stands for a difference in only some of each donor's units.
+        donor_means = mean_by(self.donor, self._model.directions(hypothesis.weights), n_codes)
+        share_in_means = (donor_means[self.donor] ** 2).sum() / len(hypothesis.weights)
+        return bool(share_in_means > MOSTLY)
 
     def obstacles(self) -> dict[str, str]:
-        """Explain each hypothesis that these units can't test."""
-        if not len(self.donor):
-            return {hypothesis.name: "No cells are left to test." for hypothesis in self.hypotheses}
-        found = {hypothesis.name: self._obstacle(hypothesis, self._plain_model) for hypothesis in self.hypotheses}
-        return {name: reason for name, reason in found.items() if reason}
+        """Explain each hypothesis that these units can't test, by its name."""
+        reasons = {}
+        for hypothesis in self.hypotheses:
+            if not len(self.donor):
+                reasons[hypothesis.name] = "No cells are left to test."
+            elif not self._model.is_testable(hypothesis.weights):
+                reasons[hypothesis.name] = f"Can't test {hypothesis.name!r}: {self._why_untestable(hypothesis)}"
+        return reasons
 
     def require_testable(self) -> None:
         """Refuse the first hypothesis that can't be tested."""
-        obstacles = self.obstacles()
-        for reason in obstacles.values():
-            others = " To adjust for a term without testing it, name the others in `terms=`."
-            raise ValueError(reason + others * (len(obstacles) < len(self.hypotheses)))
+        reasons = list(self.obstacles().values())
+        if not reasons:
+            return
+        message = reasons[0]
+        if len(reasons) < len(self.hypotheses):
+            message += " To adjust for a term without testing it, name the others in `terms=`."
+        raise ValueError(message)
 
-    def _obstacle(self, hypothesis: Hypothesis, model: UnitModel) -> str | None:
-        estimable = model.is_estimable(hypothesis.weights)
-        if estimable and model.is_replicated(hypothesis.weights):
-            return None
-        start = f"Can't test {hypothesis.name!r}: "
-        if scarce := self._scarce_levels(hypothesis.columns):
-            return f"{start}too few donors. {scarce} Each group needs at least 2, since donors are the replicates."
-        n_donors, own = len(np.unique(self.donor)), {self.owners[i] for i in np.nonzero(hypothesis.weights)[1]}
-        others = [name for name in self._dependent_terms(hypothesis, model) if name not in {*own, "1"}]
-        if not estimable and others:
+    @cached_property
+    def _model(self) -> UnitModel:
+        """What can be tested doesn't depend on the correlation, so this has none."""
+        return UnitModel(self.matrix, self.donor)
+
+    def _why_untestable(self, hypothesis: Hypothesis) -> str:
+        scarce = self._scarce_levels(hypothesis.columns)
+        if scarce:
+            return f"too few donors. {scarce} Each group needs at least 2, since donors are the replicates."
+        if self._model.is_estimable(hypothesis.weights):
             return (
-                f"{start}it is confounded with {listing(others)}, so these {n_donors} donors can't tell their effects "
-                "apart. Leave one of them out, and read the result as the effect of both."
+                f"too few donors. With {self.n_donors} donors and {self._model.rank} coefficients, the estimate rests "
+                "on a single donor. Use fewer terms, or merge rare levels."
             )
-        if not estimable:
-            return f"{start}it doesn't vary among these donors, or its own columns depend on each other."
-        return (
-            f"{start}too few donors. With {n_donors} donors and {model.rank} coefficients, the estimate rests on "
-            "a single donor. Use fewer terms, or merge rare levels."
-        )
+        confounders = self._confounders(hypothesis)
+        if confounders:
+            return (
+                f"it is confounded with {listing(confounders)}, so these {self.n_donors} donors can't tell their "
+                "effects apart. Leave one of them out, and read the result as the effect of both."
+            )
+        return "it doesn't vary among these donors, or its own columns depend on each other."
 
     def _scarce_levels(self, columns: Collection[str]) -> str:
-        factors = [name for name in columns if isinstance(self.table[name].dtype, pd.CategoricalDtype)]
-        if not factors:
+        """Word which combinations of these columns' levels have fewer than two donors, or none."""
+        names = [name for name in columns if not is_number(self.table[name])]
+        if not names:
             return ""
-        counts = pd.Series(self.donor).groupby([self.table[name].array for name in factors], observed=False).nunique()
-        scarce = counts[counts < 2].head(3)
-        levels = (", ".join(map("{}={!r}".format, factors, map(str, np.atleast_1d(own)))) for own in scarce.index)
-        return " ".join(f"{level} has {count}." for level, count in zip(levels, scarce, strict=True))
+        # Unlike a crossing, this counts the combinations that don't occur too.
+        n_donors = pd.Series(self.donor).groupby([self.table[name].array for name in names], observed=False).nunique()
+        sentences = []
+        for levels, count in n_donors[n_donors < 2].head(MOST_LEVELS_NAMED).items():
+            settings = [f"{name}={str(level)!r}" for name, level in zip(names, np.atleast_1d(levels), strict=True)]
+            sentences.append(f"{', '.join(settings)} has {count}.")
+        return " ".join(sentences)
 
-    def _dependent_terms(self, hypothesis: Hypothesis, model: UnitModel) -> list[str]:
-        involved = (np.abs(model.undetermined(hypothesis.weights)) > 1e-6).any(axis=0)
-        return list(dict.fromkeys(self.owners[i] for i in np.flatnonzero(involved)))
-
-
-def _level(table: pd.DataFrame, column: str, level: Any) -> str:
-    """Spell a level as the tidy table does."""
-    if column not in table:
-        raise KeyError(unknown("column of the formula", column, table))
-    if not isinstance(table[column].dtype, pd.CategoricalDtype):
-        raise ValueError(f"{column!r} holds numbers, so it has no levels. Make it categorical to compare its values.")
-    if (text := as_categorical([level])[0]) not in table[column].cat.categories:
-        raise KeyError(unknown(f"level of {column!r}:", level, table[column].cat.categories))
-    return text
+    def _confounders(self, hypothesis: Hypothesis) -> list[str]:
+        """Name the other terms whose columns depend on the tested ones."""
+        terms = np.array(self.term_of_coefficient, dtype=object)
+        tested = terms[hypothesis.weights.any(axis=0)]
+        is_involved = (np.abs(self._model.undetermined(hypothesis.weights)) > NEGLIGIBLE).any(axis=0)
+        return [term for term in pd.unique(terms[is_involved]) if term != INTERCEPT and term not in tested]
 
 
 def _with_references(table: pd.DataFrame, reference: Mapping[str, Any]) -> pd.DataFrame:
+    """Put each baseline level first, which is where the formula's coding looks for it."""
     if not isinstance(reference, Mapping):
         raise TypeError("`reference` maps a column to its baseline level, as in {'condition': 'control'}.")
     for column, level in reference.items():
-        first = _level(table, column, level)
-        table[column] = table[column].cat.reorder_categories([first, *table[column].cat.categories.drop(first)])
+        baseline = find_level(table, column, level)
+        others = table[column].cat.categories.drop(baseline)
+        table[column] = table[column].cat.reorder_categories([baseline, *others])
     return table
-
-
-def _of_terms(places: Mapping[Any, list[int]], names: list[str], terms: str | Iterable[str] | None) -> list[Hypothesis]:
-    available = {str(term): term for term in places if term_columns(term)}
-    wanted = list(available) if terms is None else [terms] if isinstance(terms, str) else list(dict.fromkeys(terms))
-    if not wanted:
-        raise ValueError("There is no term to test. Write a formula such as '~ condition + age'.")
-    hypotheses, identity = [], np.eye(len(names))
-    for name in wanted:
-        if name not in available:
-            raise KeyError(unknown("term", name, available))
-        own, columns = list(places[available[name]]), tuple(dict.fromkeys(term_columns(available[name])))
-        hypotheses += [Hypothesis(names[i], identity[[i]], columns) for i in own]
-        if len(own) > 1:
-            hypotheses.append(Hypothesis(name, identity[own], columns))
-    return hypotheses
-
-
-def _of_weights(contrast: Mapping[str, float], places: Mapping[Any, list[int]], names: list[str]) -> Hypothesis:
-    for name in (name for name in contrast if name not in names[1:]):
-        raise KeyError(unknown("coefficient", name, names[1:]))
-    weights = np.array([[contrast.get(name, 0) for name in names]], dtype=float)
-    if not (np.isfinite(weights).all() and weights.any()):
-        raise ValueError("A contrast's weights must be finite, and not all zero.")
-    columns = (name for term, own in places.items() if weights[0, own].any() for name in term_columns(term))
-    label = " ".join(f"{weight:+g} {name}" for name, weight in contrast.items())
-    return Hypothesis(label, weights, tuple(dict.fromkeys(columns)))
-
-
-def _of_levels(contrast: Sequence[Any], spec: Any, table: pd.DataFrame) -> Hypothesis:
-    """Compare two values of a column, averaged over the units' values of any column that it interacts with."""
-    if isinstance(contrast, str) or len(contrast) != 3:
-        raise ValueError("A contrast is (column, level, baseline level), or a mapping from coefficient to weight.")
-    column, *levels = contrast
-    if column not in table.select_dtypes(float):
-        levels = [_level(table, column, level) for level in levels]
-    settings = (table.assign(**{column: pd.Series(level, table.index, table[column].dtype)}) for level in levels)
-    first, second = (model_matrix(spec, setting).to_numpy(dtype=float) for setting in settings)
-    if not (weights := (first - second).mean(axis=0, keepdims=True)).any():
-        raise ValueError(f"The contrast compares {levels[0]!r} with itself.")
-    return Hypothesis(f"{column}[{levels[0]} - {levels[1]}]", weights, (column,))

@@ -8,109 +8,95 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
 
-from .deviations import Deviations, Units
+from .._util.grouping import cross, rows_by
+from .deviations import Deviations
+from .grouped_cells import GroupedCells
+from .regression import UnitModel
 
-MOST_PRIOR_DF = 20
 
-
-class Differences(NamedTuple):
+class GroupDifferences(NamedTuple):
     """Arrays of (compared groups, features, columns), with NaN where a comparison can't be made."""
 
     inside: np.ndarray
     """The group's mean."""
-    outside: np.ndarray
-    """The average of the other groups' means."""
+    difference: np.ndarray
+    """That, less the average of the other groups' means."""
     variance: np.ndarray
-    """Of their difference, estimated from the donors."""
+    """Of the difference, estimated from the donors."""
     df: np.ndarray
     least_variance: np.ndarray
     """What sampling cells alone would give."""
 
 
-class _Comparison(NamedTuple):
-    inside: np.ndarray
-    outside: np.ndarray
-    spread: np.ndarray
-    """(donors, units). The squares of its product with the values add up to the variance."""
-    df: float
-
-
 def compared_groups(n_groups: int) -> range:
-    """Two groups need only one comparison."""
+    """Two groups need only one comparison, of the second with the first."""
     return range(1 if n_groups == 2 else 0, n_groups)
 
 
-def group_differences(deviations: Deviations, units: Units, nuisance: np.ndarray) -> Differences:
-    """`nuisance` holds the units' covariates, (units, columns)."""
-    groups = compared_groups(units.group.max() + 1)
-    found = Differences(*np.full((5, len(groups), *deviations.values.shape[1:]), np.nan))
-    patterns, pattern_of_feature = np.unique(np.packbits(deviations.size > 0, axis=0), axis=1, return_inverse=True)
-    for pattern in range(patterns.shape[1]):
-        features = np.flatnonzero(pattern_of_feature.ravel() == pattern)
-        values, shape = deviations.values[:, features].reshape(len(units.group), -1), (len(features), -1)
-        weight = _unit_weights(deviations.size[:, features].mean(axis=1), units.group)
-        for index, comparison in _comparisons(units, weight, nuisance, groups).items():
-            squared = (comparison.inside - comparison.outside)[:, None] ** 2 * deviations.stretch
-            found.inside[index, features] = (comparison.inside @ values).reshape(shape)
-            found.outside[index, features] = (comparison.outside @ values).reshape(shape)
-            found.variance[index, features] = ((comparison.spread @ values) ** 2).sum(axis=0).reshape(shape)
-            found.df[index, features] = comparison.df
-            found.least_variance[index, features] = deviations.variance[:, features].T @ squared
+def group_differences(
+    deviations: Deviations, grouped: GroupedCells, covariates: np.ndarray | None = None
+) -> GroupDifferences:
+    """Regress the deviations on the groups and on the units' `covariates`, (units, columns)."""
+    if covariates is None:
+        covariates = np.empty((len(grouped.units), 0))
+    _, n_features, n_columns = deviations.values.shape
+    shape = (len(compared_groups(grouped.n_groups)), n_features, n_columns)
+    found = GroupDifferences._make(np.full(shape, np.nan) for _ in GroupDifferences._fields)
+    # Features that the same units have share one regression. Eight units to a byte make the crossing short.
+    patterns = cross(*np.packbits(deviations.size > 0, axis=0))
+    for features in rows_by(patterns.of_row, len(patterns.first_row)):
+        _compare_features(deviations, features, grouped, covariates, found)
     return found
 
 
-def _unit_weights(size: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """Count all but small units alike, so that a donor's own level cancels between its groups."""
-    weight = np.zeros(len(size))
-    for members in ((group == index) & (size > 0) for index in range(group.max() + 1)):
-        if members.sum() > 1:
-            weight[members] = np.minimum(2 * size[members] / np.median(size[members]), 1)
-    return weight
-
-
-def _comparisons(units: Units, weight: np.ndarray, nuisance: np.ndarray, groups: range) -> dict[int, _Comparison]:
-    present = np.unique(units.group[weight > 0])
+def _compare_features(
+    deviations: Deviations, features: np.ndarray, grouped: GroupedCells, covariates: np.ndarray, found: GroupDifferences
+) -> None:
+    """Fill in `found` for some features that the same units have."""
+    weights = _unit_weights(deviations.size[:, features].mean(axis=1), grouped)
+    units = np.flatnonzero(weights)
+    present = np.unique(grouped.group_of_unit[units])
     if len(present) < 2:
-        return {}
-    root = np.sqrt(weight)
-    design = np.hstack([units.group[:, None] == present, nuisance]) * root[:, None]
-    inverse = np.linalg.pinv(design, rtol=1e-8)
-    residual = np.diag(weight > 0) - design @ inverse
-    leverage_scale = 1 / np.sqrt(np.maximum(np.diag(residual), 1e-8))
-    of_donor = units.donor == np.arange(units.donor.max() + 1)[:, None]
-    found = {}
-    for place in np.flatnonzero(np.isin(present, groups)):
-        inside = np.arange(design.shape[1]) == place
-        outside = (np.arange(design.shape[1]) < len(present)) * ~inside / (len(present) - 1)
-        contrast = (inside - outside) @ inverse
-        spread = of_donor * (contrast * leverage_scale) @ residual
-        # Bell and McCaffrey's degrees of freedom, and a scale that is unbiased for independent units.
-        gram = spread @ spread.T
-        total = np.trace(gram)
-        if np.allclose(contrast @ design, inside - outside, atol=1e-6) and total > 1e-6 * contrast @ contrast:
-            spread *= root * np.sqrt(contrast @ contrast / total)
-            sides = inside @ inverse * root, outside @ inverse * root
-            found[groups.index(present[place])] = _Comparison(*sides, spread, total**2 / (gram**2).sum())
-    return found
+        return
+    indicators = grouped.group_of_unit[units, None] == present
+    matrix = np.hstack([indicators, covariates[units]])
+    model = UnitModel(matrix, grouped.units.donor[units], unit_weights=weights[units], always_sandwich=True)
+
+    # Each row is a combination of the coefficients, for one of the groups that are present.
+    inside = np.eye(len(present), matrix.shape[1])
+    outside = (inside.sum(axis=0) - inside) / (len(present) - 1)
+    differences = inside - outside
+    compared = compared_groups(grouped.n_groups)
+    tested = []
+    for row, group in enumerate(present.tolist()):
+        if group in compared and model.has_standard_error(differences[[row]]):
+            tested.append(row)
+    if not tested:
+        return
+
+    responses = deviations.values[np.ix_(units, features)].reshape(len(units), -1)
+    contrasts = model.contrasts(differences[tested], responses)
+    shape = (len(tested), len(features), -1)
+    places = np.ix_(present[tested] - compared.start, features)
+    found.inside[places] = (model.estimator(inside[tested]) @ responses).reshape(shape)
+    found.difference[places] = contrasts.estimate.reshape(shape)
+    found.variance[places] = contrasts.se.reshape(shape) ** 2
+    found.df[places] = contrasts.df[:, None, None]
+    squared_coefficients = model.estimator(differences[tested])[:, :, None] ** 2
+    sampling_variance = deviations.variance[np.ix_(units, features)]
+    found.least_variance[places] = sampling_variance.T @ (squared_coefficients * deviations.stretch[units])
 
 
-def moderate(variance: np.ndarray, df: np.ndarray, baseline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Shrink variances toward their trend with `baseline`, by as much as their scatter allows (Smyth's method).
+def _unit_weights(size: np.ndarray, grouped: GroupedCells) -> np.ndarray:
+    """Count all but small units alike, so that a donor's level cancels between its groups.
 
-    Take one value for each feature. Return the variances and their degrees of freedom.
+    A unit gets no weight if it has no information, or if no other unit of its group has any.
     """
-    half, x = df / 2, np.log(baseline) - np.log(baseline).mean()
-    logs = np.log(np.maximum(variance / baseline, 1e-3)) - special.digamma(half) + np.log(half)
-    basis = np.vander(x, 3 if len(x) >= 100 else 1)
-    if len(x) < 5:
-        return variance, df
-    trend = basis @ np.linalg.lstsq(basis, logs, rcond=1e-6)[0]
-    excess = ((logs - trend) ** 2).sum() / (len(x) - basis.shape[1]) - special.polygamma(1, half).mean()
-    # Few features can't show that their variances are alike.
-    prior_df = min(MOST_PRIOR_DF, len(x) / 5)
-    if excess > special.polygamma(1, prior_df / 2):
-        prior_df = 2 * optimize.brentq(lambda value: special.polygamma(1, value) - excess, 1e-3, prior_df / 2)
-    prior = baseline * np.exp(trend + special.digamma(prior_df / 2) - np.log(prior_df / 2))
-    return (prior_df * prior + df * variance) / (prior_df + df), df + prior_df
+    weights = np.zeros(len(size))
+    for group in range(grouped.n_groups):
+        members = (grouped.group_of_unit == group) & (size > 0)
+        if members.sum() > 1:
+            enough = np.median(size[members]) / 2
+            weights[members] = np.minimum(size[members] / enough, 1)
+    return weights

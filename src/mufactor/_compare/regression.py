@@ -1,9 +1,10 @@
-"""A linear model on units, with a random intercept for each donor where donors have several.
+"""The linear model on units, which tests the factors, the classes and the features' invariance.
 
-With one unit for each donor this is least squares. With several, REML gives the correlation of a donor's units, which
-sets their weights. The standard errors then come from how the donors' own contrasts vary, so they hold whatever the
-donor × term variation is. They are the bias-reduced sandwich of Bell and McCaffrey, with Satterthwaite's degrees of
-freedom. In a balanced design that is the paired or the two-sample t-test.
+With one unit for each donor this is least squares. With several, REML can give the correlation of a donor's units,
+which sets their weights. The standard errors then come from how the donors' contrasts vary, so they hold whatever the
+donor × term variation is. In a balanced design that is the paired or the two-sample t-test.
+
+Shapes: n units of J donors, p coefficients of which r are independent, q combinations of them, and K responses.
 """
 
 from __future__ import annotations
@@ -15,8 +16,23 @@ import numpy as np
 from scipy import optimize, stats
 
 from .._util.grouping import mean_by
+from .sandwich import Sandwich
 
 TOLERANCE = 1e-8
+NEGLIGIBLE = 1e-6
+"""The part of a combination that may be undetermined, or rest on one donor, and still count as rounding."""
+HIGHEST_CORRELATION = 0.999
+
+
+class ContrastEstimates(NamedTuple):
+    """Each combination of the coefficients, in each response."""
+
+    estimate: np.ndarray
+    """(q, K)."""
+    se: np.ndarray
+    """(q, K)."""
+    df: np.ndarray
+    """(q,)."""
 
 
 class FTest(NamedTuple):
@@ -28,138 +44,188 @@ class FTest(NamedTuple):
 
     @property
     def pvalue(self) -> float:
-        return float(stats.f.sf(*self))
+        return float(stats.f.sf(self.statistic, self.df_num, self.df))
 
 
 class UnitModel:
-    """For n units of J donors, p coefficients of which r are independent, q combinations of them, and K responses."""
+    """A design on units. In its methods `combinations` is (q, p), and `responses` is (n, K).
 
-    def __init__(self, matrix: np.ndarray, donor: np.ndarray, correlation: float = 0.0) -> None:
-        _, self.donor, self.sizes = np.unique(donor, return_inverse=True, return_counts=True)
-        self.correlation, self.is_repeated = correlation, len(self.sizes) < len(donor)
+    Parameters
+    ----------
+    matrix
+        (n, p). It may be rank deficient.
+    donor
+        Each unit's donor, (n,).
+    correlation
+        Between two units of a donor.
+    unit_weights
+        Positive prior weights, inversely proportional to the units' variances, (n,).
+    always_sandwich
+        Whether to use the sandwich with one unit for each donor too, so that their variances needn't be equal.
+    """
+
+    def __init__(
+        self,
+        matrix: np.ndarray,
+        donor: np.ndarray,
+        correlation: float = 0.0,
+        *,
+        unit_weights: np.ndarray | None = None,
+        always_sandwich: bool = False,
+    ) -> None:
+        _, self.donor, self.units_per_donor = np.unique(donor, return_inverse=True, return_counts=True)
+        self.n_donors = len(self.units_per_donor)
+        self.is_repeated = self.n_donors < len(donor)
+        self.uses_sandwich = self.is_repeated or always_sandwich
+        self.correlation = correlation
+        self._root_weights = None if unit_weights is None else np.sqrt(unit_weights)[:, None]
+
+        # With columns of length one, the rank doesn't depend on the covariates' units.
         norms = np.linalg.norm(matrix, axis=0)
         self._norms = np.where(norms > 0, norms, 1)
-        left, values, right = np.linalg.svd(matrix / self._norms, full_matrices=False)
-        self.rank = int((values > TOLERANCE * values[0]).sum())
-        self._values, self._right = values[: self.rank], right[: self.rank]
+        left, singular_values, right = np.linalg.svd(matrix / self._norms, full_matrices=False)
+        self.rank = int((singular_values > TOLERANCE * singular_values[0]).sum())
+        self._singular_values = singular_values[: self.rank]
+        self._row_space = right[: self.rank]
         self.basis, self._triangle = np.linalg.qr(self.whiten(left[:, : self.rank]))
+        """`basis` has orthonormal columns that span the whitened design, (n, r)."""
 
     @classmethod
     def fit(cls, matrix: np.ndarray, donor: np.ndarray, responses: np.ndarray) -> UnitModel:
-        """Estimate one correlation for these responses, (n, K), by REML."""
-        plain = cls(matrix, donor)
-        return cls(matrix, donor, plain._best_correlation(responses)) if plain.is_repeated else plain
+        """Estimate one correlation for these responses by REML."""
+        uncorrelated = cls(matrix, donor)
+        if not uncorrelated.is_repeated:
+            return uncorrelated
+        return cls(matrix, donor, _best_correlation(uncorrelated, responses))
 
     def whiten(self, values: np.ndarray) -> np.ndarray:
-        """Make a donor's units independent."""
-        if not self.correlation:
-            return values
-        kept = np.sqrt((1 - self.correlation) / (1 + (self.sizes - 1) * self.correlation))
-        return values - ((1 - kept)[:, None] * mean_by(self.donor, values, len(self.sizes)))[self.donor]
-
-    def undetermined(self, weights: np.ndarray) -> np.ndarray:
-        """Find the part of each combination that the design says nothing about, relative to its size."""
-        scaled = weights / self._norms
-        return (scaled - scaled @ self._right.T @ self._right) / np.linalg.norm(scaled, axis=1, keepdims=True)
-
-    def is_estimable(self, weights: np.ndarray) -> bool:
-        return bool(np.abs(self.undetermined(weights)).max() < 1e-6)
-
-    def is_replicated(self, weights: np.ndarray) -> bool:
-        """Say whether the combinations stay estimable without any one donor."""
-        leverage, vectors = self._leverage
-        along = vectors.mT @ self._by_donor(self.directions(weights))
-        return bool(np.abs(along[leverage > 1 - TOLERANCE]).max(initial=0) < 1e-6)
-
-    def directions(self, weights: np.ndarray) -> np.ndarray:
-        """Find orthonormal columns, (n, q), along which the whitened responses depart from the hypothesis."""
-        return self.basis @ np.linalg.qr(self._coordinates(weights))[0]
-
-    def contrast(self, weights: np.ndarray, responses: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """Estimate one combination for each response, with standard errors and their degrees of freedom."""
-        coordinates, whitened = self._coordinates(weights)[:, 0], self.whiten(responses)
-        errors, df = self._errors(self.directions(weights), whitened)
-        se = np.linalg.norm(coordinates) * np.linalg.norm(errors, axis=0)
-        return coordinates @ (self.basis.T @ whitened), se, df
-
-    def joint(self, weights: np.ndarray, responses: np.ndarray) -> FTest:
-        """Test all combinations in all responses by one sum of squares, which needs no more donors than one test.
-
-        Huynh and Feldt's correction allows for their unequal variances and correlations.
-        """
-        directions, whitened = self.directions(weights), self.whiten(responses)
-        errors, df = self._errors(directions, whitened)
-        copies = 1 if self.is_repeated else len(weights)
-        spread = np.linalg.svd(errors, compute_uv=False) ** 2
-        plain = spread.sum() ** 2 / (spread**2).sum()
-        corrected = ((df + 1) * plain - 2) / (df - plain) if df > plain + TOLERANCE else plain
-        dimensions = float(np.clip(corrected, 1, errors.shape[1]))
-        statistic = ((directions.T @ whitened) ** 2).sum() / (copies * spread.sum())
-        return FTest(float(statistic), copies * dimensions, df * dimensions)
+        """Make the units, which are the rows, independent and equally variable."""
+        return self._decorrelate(self._weigh(values))
 
     def residuals(self, whitened: np.ndarray) -> np.ndarray:
         return whitened - self.basis @ (self.basis.T @ whitened)
 
-    def _coordinates(self, weights: np.ndarray) -> np.ndarray:
-        """Express the combinations in `basis`, (r, q)."""
-        return np.linalg.solve(self._triangle.T, self._right @ (weights / self._norms).T / self._values[:, None])
+    def directions(self, combinations: np.ndarray) -> np.ndarray:
+        """Find orthonormal columns, (n, q), along which the whitened responses depart from the hypothesis."""
+        orthonormal, _ = np.linalg.qr(self._coordinates(combinations))
+        return self.basis @ orthonormal
 
-    def _errors(self, directions: np.ndarray, whitened: np.ndarray) -> tuple[np.ndarray, float]:
-        """Find a row for each donor, whose cross-product estimates the covariance along the directions."""
+    def estimator(self, combinations: np.ndarray) -> np.ndarray:
+        """Find the matrix, (q, n), whose product with the responses estimates the combinations."""
+        of_whitened = self.basis @ self._coordinates(combinations)
+        return self._weigh(self._decorrelate(of_whitened)).T
+
+    def undetermined(self, combinations: np.ndarray) -> np.ndarray:
+        """Find the part of each combination that the design says nothing about, relative to its size, (q, p)."""
+        scaled = combinations / self._norms
+        determined = scaled @ self._row_space.T @ self._row_space
+        return (scaled - determined) / np.linalg.norm(scaled, axis=1, keepdims=True)
+
+    def is_estimable(self, combinations: np.ndarray) -> bool:
+        return bool(np.abs(self.undetermined(combinations)).max() < NEGLIGIBLE)
+
+    def is_testable(self, combinations: np.ndarray) -> bool:
+        """Say whether the combinations are estimable, and stay so without any one donor."""
+        if not self.is_estimable(combinations):
+            return False
+        unreplicated = self._sandwich.unreplicated(self.directions(combinations))
+        return bool(np.abs(unreplicated).max(initial=0) < NEGLIGIBLE)
+
+    def has_standard_error(self, combinations: np.ndarray) -> bool:
+        """Ask less than `is_testable`: that they are estimable, and that some part of them is replicated."""
+        if not self.is_estimable(combinations):
+            return False
+        return self._sandwich.replicated_share(self.directions(combinations)) > NEGLIGIBLE
+
+    def contrasts(self, combinations: np.ndarray, responses: np.ndarray) -> ContrastEstimates:
+        """Estimate each combination in each response, with standard errors and their degrees of freedom."""
+        coordinates = self._coordinates(combinations)
+        whitened = self.whiten(responses)
+        estimate = coordinates.T @ (self.basis.T @ whitened)
         residuals = self.residuals(whitened)
-        if not self.is_repeated:
-            df = len(residuals) - self.rank
-            return residuals / np.sqrt(df), float(df)
-        leverage, vectors = self._leverage
-        # Residuals are too small where a donor pulls the fit toward itself.
-        inflation = np.where(leverage > 1 - TOLERANCE, 0, 1 / np.sqrt(np.maximum(1 - leverage, TOLERANCE)))
-        adjusted = vectors @ (inflation[..., None] * (vectors.mT @ self._by_donor(directions)))
-        errors = adjusted.mT @ self._by_donor(residuals)
-        return errors.reshape(len(errors), -1), self._satterthwaite(adjusted)
+        se = np.empty(estimate.shape)
+        df = np.empty(len(combinations))
+        for index, length in enumerate(np.linalg.norm(coordinates, axis=0)):
+            direction = self.basis @ coordinates[:, [index]] / length
+            errors, df[index] = self._errors(direction, residuals)
+            se[index] = length * np.linalg.norm(errors, axis=0)
+        return ContrastEstimates(estimate, se, df)
 
-    def _satterthwaite(self, adjusted: np.ndarray) -> float:
-        """Match the variance of the estimated covariance to a Wishart matrix's."""
+    def joint(self, combinations: np.ndarray, responses: np.ndarray) -> FTest:
+        """Test all combinations in all responses by one sum of squares, which needs no more donors than one test.
 
-        def variance(blocks: np.ndarray) -> float:
-            return float((blocks**2).sum() + (np.einsum("jss->j", blocks) ** 2).sum())
+        Huynh and Feldt's correction allows for their unequal variances and correlations.
+        """
+        directions = self.directions(combinations)
+        whitened = self.whiten(responses)
+        errors, df = self._errors(directions, self.residuals(whitened))
+        # Least squares has one set of errors, which stands for every combination.
+        n_copies = 1 if self.uses_sandwich else len(combinations)
+        variances = np.linalg.svd(errors, compute_uv=False) ** 2
+        statistic = ((directions.T @ whitened) ** 2).sum() / (n_copies * variances.sum())
 
-        fitted = self._by_donor(self.basis).mT @ adjusted
-        own, size = fitted.mT @ fitted, adjusted.shape[-1]
-        pairs = np.tensordot(fitted, fitted, axes=(0, 0))
-        total = (pairs * (pairs + pairs.transpose(0, 3, 2, 1))).sum()
-        return float(size * (size + 1) / (total - variance(own) + variance(adjusted.mT @ adjusted - own)))
+        n_dimensions = variances.sum() ** 2 / (variances**2).sum()
+        if df > n_dimensions + TOLERANCE:
+            n_dimensions = ((df + 1) * n_dimensions - 2) / (df - n_dimensions)
+        n_dimensions = float(np.clip(n_dimensions, 1, errors.shape[1]))
+        return FTest(float(statistic), df_num=n_copies * n_dimensions, df=df * n_dimensions)
+
+    def _weigh(self, values: np.ndarray) -> np.ndarray:
+        return values if self._root_weights is None else values * self._root_weights
+
+    def _decorrelate(self, values: np.ndarray) -> np.ndarray:
+        """Take out as much of each donor's mean as leaves its units independent."""
+        if not self.correlation:
+            return values
+        kept = np.sqrt((1 - self.correlation) / (1 + (self.units_per_donor - 1) * self.correlation))
+        removed = (1 - kept)[:, None] * mean_by(self.donor, values, self.n_donors)
+        return values - removed[self.donor]
+
+    def _coordinates(self, combinations: np.ndarray) -> np.ndarray:
+        """Express the combinations in `basis`, (r, q)."""
+        in_row_space = self._row_space @ (combinations / self._norms).T
+        return np.linalg.solve(self._triangle.T, in_row_space / self._singular_values[:, None])
+
+    def _errors(self, directions: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, float]:
+        """Find a row for each donor, whose cross-product estimates the covariance along the directions, and its df."""
+        if self.uses_sandwich:
+            return self._sandwich.errors(directions, residuals)
+        df = len(residuals) - self.rank
+        return residuals / np.sqrt(df), float(df)
 
     @cached_property
-    def _leverage(self) -> tuple[np.ndarray, np.ndarray]:
-        """The eigenvalues and eigenvectors of each donor's block of the hat matrix."""
-        blocks = self._by_donor(self.basis)
-        return np.linalg.eigh(blocks @ blocks.mT)
+    def _sandwich(self) -> Sandwich:
+        return Sandwich(self.basis, self.donor)
 
-    @cached_property
-    def _place(self) -> np.ndarray:
-        order = np.argsort(self.donor, kind="stable")
-        return np.argsort(order) - (np.cumsum(self.sizes) - self.sizes)[self.donor]
 
-    def _by_donor(self, values: np.ndarray) -> np.ndarray:
-        """Arrange rows as (J, most units, columns), padded with zeros."""
-        blocks = np.zeros((len(self.sizes), self.sizes.max(), values.shape[1]))
-        blocks[self.donor, self._place] = values
-        return blocks
+def _best_correlation(uncorrelated: UnitModel, responses: np.ndarray) -> float:
+    """Maximise the restricted likelihood, which needs only cross-products within and between donors."""
+    donor = uncorrelated.donor
+    n_units = uncorrelated.units_per_donor
+    residuals = uncorrelated.residuals(responses)
+    residual_df = len(donor) - uncorrelated.rank
 
-    def _best_correlation(self, responses: np.ndarray) -> float:
-        columns = np.hstack([self.basis, self.residuals(responses)])
-        means, rank = mean_by(self.donor, columns, len(self.sizes)), self.rank
-        deviations = columns - means[self.donor]
-        within, between = deviations[:, :rank].T @ deviations, (means[:, rank:] ** 2).sum(axis=1)
-        within_squares = (deviations[:, rank:] ** 2).sum()
+    design_means = mean_by(donor, uncorrelated.basis, uncorrelated.n_donors)
+    residual_means = mean_by(donor, residuals, uncorrelated.n_donors)
+    centred_design = uncorrelated.basis - design_means[donor]
+    centred_residuals = residuals - residual_means[donor]
+    gram_within = centred_design.T @ centred_design
+    cross_within = centred_design.T @ centred_residuals
+    squares_within = (centred_residuals**2).sum()
+    squares_of_means = (residual_means**2).sum(axis=1)
 
-        def deviance(correlation: float) -> float:
-            growth = 1 + self.sizes * correlation / (1 - correlation)
-            weight = self.sizes / growth
-            design, cross = np.hsplit(within + (means[:, :rank].T * weight) @ means, [rank])
-            left = within_squares + weight @ between - (cross * np.linalg.solve(design, cross)).sum()
-            scale = (len(columns) - rank) * np.log(max(left, 1e-300))
-            # Without the last term, one or two pairs among unpaired donors can take all the weight by chance.
-            return np.log(growth).sum() + np.linalg.slogdet(design)[1] + scale - 2 * np.log1p(-correlation)
+    def deviance(correlation: float) -> float:
+        # The correlation makes each donor's mean this many times as variable.
+        growth = 1 + n_units * correlation / (1 - correlation)
+        precision = n_units / growth
+        weighted_means = design_means.T * precision
+        gram = gram_within + weighted_means @ design_means
+        cross = cross_within + weighted_means @ residual_means
+        explained = (cross * np.linalg.solve(gram, cross)).sum()
+        unexplained = squares_within + precision @ squares_of_means - explained
+        log_determinants = np.log(growth).sum() + np.linalg.slogdet(gram).logabsdet
+        # Without this, one or two pairs among unpaired donors can take all the weight by chance.
+        penalty = -2 * np.log1p(-correlation)
+        return log_determinants + residual_df * np.log(max(unexplained, 1e-300)) + penalty
 
-        return float(optimize.minimize_scalar(deviance, bounds=(0, 0.999), method="bounded").x)
+    return float(optimize.minimize_scalar(deviance, bounds=(0, HIGHEST_CORRELATION), method="bounded").x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,14 @@ from .stored import Stored
 MOST_GROUPS = 1000
 
 
+class _EncodedTerm(NamedTuple):
+    """One of the fit's covariate formulas, encoded for one cell of each kind among those that it acts on."""
+
+    cells: np.ndarray
+    values: np.ndarray
+    """(cells, design columns), standardised as in the fit."""
+
+
 @dataclass(frozen=True)
 class FittedUnits:
     """The units of a fit's cells, each within one group."""
@@ -36,18 +45,20 @@ class FittedUnits:
         """Split the donors by the columns of a `tidy_table`, and by `groupby`."""
         units = Units.of(donors, table)
         if groupby is None:
-            return cls(stored, units, pd.Categorical.from_codes(np.zeros(len(units), int), [""]))
+            one_group = pd.Categorical.from_codes(np.zeros(len(units), int), [""])
+            return cls(stored, units, one_group)
         groups = as_categorical(stored.container.column(groupby), keep_order=True)
         if len(groups.categories) > MOST_GROUPS:
             raise ValueError(f"{groupby!r} has {len(groups.categories)} values. Group by a column of labels instead.")
-        if n_missing := int(groups.isna().sum()):
+        n_missing = int(groups.isna().sum())
+        if n_missing:
             logger.info("%d cells have no %r, and are left out.", n_missing, groupby)
         units = units.split(groups.codes)
         return cls(stored, units, groups[units.first_cell])
 
     def scores(self, projections: Projections, included: np.ndarray | None = None) -> UnitScores:
         """Find the units' scores. `included` says which of the fitted features the projections are made of."""
-        peers = pd.factorize(self.units.donor * (len(self.groups.categories) + 1) + self.groups.codes)[0]
+        peers = cross(self.units.donor, self.groups.codes).of_row
         evidence = Evidence.of(self.stored.fit, included)
         return UnitScores(projections, self.stored.observed, self.units, peers, evidence)
 
@@ -57,45 +68,54 @@ class FittedUnits:
         A covariate of samples is still in the scores. One that is constant within units was subtracted, but with
         cells as the replicates. Either way its effect has to be estimated from the units.
         """
-        if not (terms := [term for term in self._terms if term.target != LATENT]):
+        terms = [term for term in self._terms if term.target != LATENT]
+        if not terms:
             return self, pd.DataFrame(index=pd.RangeIndex(len(self.units)))
-        units, samples = self.units, self._samples
-        encoded = [self._encode(term) for term in terms]
-        for cells, values in encoded:
-            of_samples = constant_within(samples.of_cell[cells], values, len(samples)) if len(cells) else False
-            if np.any(of_samples) and not constant_within(units.of_cell[cells], values, len(units))[of_samples].all():
-                units = units.split(samples.of_cell)
-        columns = [_constant_part(units.of_cell[cells], values, len(units)) for cells, values in encoded]
-        names = [f"{term.encoder.formula} in the fit" for term in terms]
-        adjust = pd.DataFrame(np.hstack(columns), columns=np.repeat(names, [block.shape[1] for block in columns]))
-        return FittedUnits(self.stored, units, self.groups[self.units.of_cell[units.first_cell]]), adjust
+        encoded_terms = [self._encode(term) for term in terms]
+        units = self.units
+        if any(self._needs_samples(encoded) for encoded in encoded_terms):
+            units = units.split(self._samples.of_cell)
+
+        blocks = []
+        names = []
+        for term, encoded in zip(terms, encoded_terms, strict=True):
+            block = _constant_part(units.of_cell[encoded.cells], encoded.values, len(units))
+            blocks.append(block)
+            names += [f"{term.encoder.formula} in the fit" for _ in block.T]
+        parent = self.units.of_cell[units.first_cell]
+        return FittedUnits(self.stored, units, self.groups[parent]), pd.DataFrame(np.hstack(blocks), columns=names)
 
     def columns_in_fit(self) -> Iterator[tuple[str, str]]:
         """Yield each column that the fit saw, and the argument that named it."""
         for term in self._terms:
             argument = "latent_covariates" if term.target == LATENT else "covariates"
-            yield from ((name, argument) for name in columns_of(term.encoder.formula))
+            for name in columns_of(term.encoder.formula):
+                yield name, argument
 
     def offsets(self) -> np.ndarray | None:
-        """Average the fitted offsets over each unit, if the units are made of whole fitted samples."""
-        fit, samples = self.stored.fit, self._samples
-        if not (fit.effects.has_donors or fit.effects.has_samples):
+        """Average the fitted offsets over each unit, (units, features), if units are made of whole fitted samples."""
+        fit = self.stored.fit
+        if not (fit.has_donors or fit.has_samples):
             return None
-        unit = self.units.of_cell[samples.first_cell]
-        fitted = fit.effects.match(self.stored.hierarchy)[1]
-        is_whole = (fitted >= 0).all() and np.array_equal(fit.effects.sample_sizes[fitted], samples.sizes)
-        if not (is_whole and np.array_equal(unit[samples.of_cell], self.units.of_cell)):
+        samples = self._samples
+        _, place_in_fit = fit.effects.match(self.stored.hierarchy)
+        if (place_in_fit < 0).any() or not np.array_equal(fit.effects.sample_sizes[place_in_fit], samples.sizes):
             return None
-        totals = sum_by(unit, fit.effects.offsets[fitted] * samples.sizes[:, None], len(self.units))
-        return totals / self.units.sizes[:, None]
+        unit_of_sample = self.units.of_cell[samples.first_cell]
+        if not np.array_equal(unit_of_sample[samples.of_cell], self.units.of_cell):
+            return None
+        sample_totals = fit.effects.offsets[place_in_fit] * samples.sizes[:, None]
+        return sum_by(unit_of_sample, sample_totals, len(self.units)) / self.units.sizes[:, None]
 
     def own_variance(self) -> np.ndarray:
-        """Find each unit's mean posterior variance, less what the cells of a sample typically share."""
-        variances, effects = self.stored.variances, self.stored.fit.effects
-        shared = np.einsum("gkk->gk", effects.group_covariance)[:, : variances.shape[1]]
-        shared = mean_by(effects.sample_of_group, shared, len(effects.sample_sizes))
-        typical = effects.sample_sizes @ shared / effects.sample_sizes.sum()
-        return np.maximum(mean_by(self.units.of_cell, variances, len(self.units)) - typical, 0)
+        """Find each unit's mean posterior variance, less what a sample's cells typically share, (units, factors)."""
+        fit = self.stored.fit
+        effects = fit.effects
+        shared_in_groups = np.einsum("gkk->gk", effects.group_covariance)[:, : fit.n_factors]
+        shared_in_samples = mean_by(effects.sample_of_group, shared_in_groups, len(effects.sample_sizes))
+        typically_shared = effects.sample_sizes @ shared_in_samples / fit.n_cells
+        total = mean_by(self.units.of_cell, self.stored.variances, len(self.units))
+        return np.maximum(total - typically_shared, 0)
 
     @property
     def _terms(self) -> list[Term]:
@@ -105,27 +125,39 @@ class FittedUnits:
     def _samples(self) -> Units:
         """The samples as the fit has them."""
         hierarchy = self.stored.hierarchy
-        return Units(hierarchy.sample_of_cell, cross(hierarchy.sample_of_cell).first_row, hierarchy.donor_of_sample)
+        samples = cross(hierarchy.sample_of_cell)
+        return Units(samples.of_row, samples.first_row, hierarchy.donor_of_sample)
 
-    def _encode(self, term: Term) -> tuple[np.ndarray, np.ndarray]:
-        """Encode a covariate formula for one cell of each kind, among the cells that it acts on."""
+    def _needs_samples(self, encoded: _EncodedTerm) -> bool:
+        """Say whether a column that describes whole samples varies within the units."""
+        cells, values = encoded
+        if not len(cells):
+            return False
+        describes_samples = constant_within(self._samples.of_cell[cells], values, len(self._samples))
+        if not describes_samples.any():
+            return False
+        return not constant_within(self.units.of_cell[cells], values[:, describes_samples], len(self.units)).all()
+
+    def _encode(self, term: Term) -> _EncodedTerm:
         schema = self.stored.fit.schema
-        prefix = "" if term.target is None else f"{schema.names[term.target]}:"
-        acts = (
-            np.ones(len(self.stored.observed), dtype=bool)
-            if term.target is None
-            else self.stored.observed[:, term.target]
-        )
+        if term.target is None:
+            prefix = ""
+            is_affected = np.ones(len(self.stored.observed), dtype=bool)
+        else:
+            prefix = f"{schema.names[term.target]}:"
+            is_affected = self.stored.observed[:, term.target]
         names = columns_of(term.encoder.formula)
-        if not (names and acts.any()):
-            return np.arange(0), np.zeros((0, 0))
+        if not (names and is_affected.any()):
+            return _EncodedTerm(cells=np.arange(0), values=np.zeros((0, 0)))
+
         table = pd.DataFrame({name: _column(self.stored.covariates, prefix, name) for name in names})
-        kinds = self.units
-        for labels in (self._samples.of_cell, acts, *(table[name] for name in names)):
-            kinds = kinds.split(labels)
-        cells = kinds.first_cell[acts[kinds.first_cell]]
+        kinds = self.units.split(self._samples.of_cell).split(is_affected)
+        for name in names:
+            kinds = kinds.split(table[name])
+        cells = kinds.first_cell[is_affected[kinds.first_cell]]
         values = term.encoder.encode(table.iloc[cells]).to_numpy()
-        return cells, (values - schema.design.center[term.columns]) / schema.design.scale[term.columns]
+        standardised = (values - schema.design.center[term.columns]) / schema.design.scale[term.columns]
+        return _EncodedTerm(cells, standardised)
 
 
 def _column(covariates: pd.DataFrame, prefix: str, name: str) -> pd.Series:
@@ -135,9 +167,11 @@ def _column(covariates: pd.DataFrame, prefix: str, name: str) -> pd.Series:
 
 
 def _constant_part(unit: np.ndarray, values: np.ndarray, n_units: int) -> np.ndarray:
-    """Find the units' values of every combination of columns that is constant within units."""
+    """Find the units' values of every combination of columns that is constant within units, (units, combinations)."""
     means = mean_by(unit, values, n_units)
     deviations = values - means[unit]
-    spread, combinations = np.linalg.eigh(deviations.T @ deviations)
-    constant = means @ combinations[:, spread < 1e-12 * len(values)]
+    squares_within, combinations = np.linalg.eigh(deviations.T @ deviations)
+    is_constant = squares_within < 1e-12 * len(values)
+    constant = means @ combinations[:, is_constant]
+    # The regression scales each column to length one, which would turn rounding errors into a covariate.
     return np.where(np.abs(constant) < 1e-9, 0, constant)
