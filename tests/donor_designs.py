@@ -10,7 +10,12 @@ import mufactor as mf
 from mufactor._compare.design import UnitDesign
 from mufactor._compare.hypothesis_tests import Method, compare
 
-DONOR_SD, SAMPLE_SD, OFFSET_SD, N_TYPES = 0.5, 0.3, 0.25, 3
+DONOR_SD = 0.5
+SAMPLE_SD = 0.3
+OFFSET_SD = 0.25
+N_TYPES = 3
+TYPE_SHARES = np.array([[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]])
+"""Among control cells, and among treated ones. A test within cell types must not see the change."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,18 @@ class Experiment:
     def groupby(self):
         return "cell_type" if self.design == "cell types" else None
 
+    @property
+    def samples_per_donor(self):
+        return 2 if self.design == "paired" else 1
+
+    @property
+    def n_samples(self):
+        return self.n_donors * self.samples_per_donor
+
+    @property
+    def n_features(self):
+        return self.n_factors * self.features_per_factor
+
     def assign(self, rng):
         """Randomise the condition of each sample."""
         if self.design == "paired":
@@ -41,48 +58,63 @@ class Experiment:
         return rng.permutation(self.n_donors) % 2
 
     def simulate(self, shift, rng):
-        """Draw cells, with `shift` added to the treated ones' scores. The samples' sizes vary 50-fold."""
-        per_donor, n_factors = 1 + (self.design == "paired"), self.n_factors
-        n_samples, n_features = self.n_donors * per_donor, n_factors * self.features_per_factor
-        sizes = np.geomspace(1, 50, n_samples)
-        sizes = np.round(sizes * max(self.n_cells / sizes.sum(), 3)).astype(int)
-        sample = np.repeat(np.arange(n_samples), rng.permutation(sizes))
-        donor, treated = sample // per_donor, self.assign(rng)[sample]
-        batch = donor >= self.n_donors // 2
-
-        def nested(width, of_donors, of_samples):
-            own = rng.normal(0, of_samples * (per_donor > 1), (n_samples, width))
-            return rng.normal(0, of_donors, (self.n_donors, width))[donor] + own[sample]
-
-        mixing = np.linalg.cholesky(self.correlation + (1 - self.correlation) * np.eye(n_factors))
-        scores = rng.normal(size=(len(sample), n_factors)) + nested(n_factors, DONOR_SD, SAMPLE_SD)
-        scores = scores @ mixing.T + np.outer(treated, shift)
-        obs = pd.DataFrame({"donor": donor, "sample": sample, "batch": batch, "treated": treated})
+        """Draw cells, with `shift` added to the treated ones' scores."""
+        obs = self._draw_cells(rng)
+        scores = rng.normal(size=(len(obs), self.n_factors))
+        scores += self._draw_effects(obs, self.n_factors, DONOR_SD, SAMPLE_SD, rng)
+        mixing = np.linalg.cholesky(self.correlation + (1 - self.correlation) * np.eye(self.n_factors))
+        scores = scores @ mixing.T + np.outer(obs["treated"], shift)
         if self.groupby:
-            # Treatment changes the proportions, which a test within cell types must not see.
-            shares = np.array([[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]]).cumsum(axis=1)[treated]
-            obs["cell_type"] = (rng.random((len(sample), 1)) > shares[:, :-1]).sum(axis=1)
-            scores += 2 * np.eye(N_TYPES, n_factors)[obs["cell_type"]]
-            scores += rng.normal(0, SAMPLE_SD, (self.n_donors, N_TYPES, n_factors))[donor, obs["cell_type"]]
-        loadings = rng.normal(0, 0.08, (n_features, n_factors))
-        main = rng.uniform(0.4, 0.9, n_features) * rng.choice([1, 1, 1, -1], n_features)
-        loadings[np.arange(n_features), np.arange(n_features) % n_factors] = main
-        eta = scores @ loadings.T + nested(n_features, OFFSET_SD, OFFSET_SD / 2)
+            thresholds = TYPE_SHARES.cumsum(axis=1)[obs["treated"], :-1]
+            obs["cell_type"] = (rng.random((len(obs), 1)) > thresholds).sum(axis=1)
+            scores += 2 * np.eye(N_TYPES, self.n_factors)[obs["cell_type"]]
+            scores += rng.normal(0, SAMPLE_SD, (self.n_donors, N_TYPES, self.n_factors))[obs["donor"], obs["cell_type"]]
+
+        loadings = self._draw_loadings(rng)
+        eta = scores @ loadings.T + self._draw_effects(obs, self.n_features, OFFSET_SD, OFFSET_SD / 2, rng)
         if self.design == "batch":
-            eta += np.outer(batch, loadings @ rng.normal(size=n_factors) + rng.normal(0, 0.5, n_features))
-        obs["depth"] = np.exp(rng.normal(0, 0.3, len(sample)) + nested(1, 0.3, 0.2)[:, 0])
+            along_factors = loadings @ rng.normal(size=self.n_factors)
+            eta += np.outer(obs["batch"], along_factors + rng.normal(0, 0.5, self.n_features))
+        log_depth = rng.normal(0, 0.3, len(obs)) + self._draw_effects(obs, 1, 0.3, 0.2, rng)[:, 0]
+        obs["depth"] = np.exp(log_depth)
         if self.counts:
-            mean = self.mean_count * np.exp(eta + rng.normal(0, 0.7, n_features)) * obs[["depth"]].to_numpy()
+            mean = self.mean_count * np.exp(eta + rng.normal(0, 0.7, self.n_features)) * obs[["depth"]].to_numpy()
             values = rng.poisson(mean * rng.gamma(4, 1 / 4, eta.shape))
         else:
-            values = eta + rng.normal(size=eta.shape) * rng.uniform(0.7, 1.2, n_features)
+            values = eta + rng.normal(size=eta.shape) * rng.uniform(0.7, 1.2, self.n_features)
         obs.index = obs.index.astype(str)
         return AnnData(values.astype(np.float32), obs, obsm={"truth": scores}, varm={"truth": loadings})
 
+    def _draw_cells(self, rng):
+        """Label the cells. The samples' sizes vary 50-fold, and the smallest has at least 3 cells."""
+        relative_sizes = np.geomspace(1, 50, self.n_samples)
+        smallest = max(self.n_cells / relative_sizes.sum(), 3)
+        sizes = np.round(relative_sizes * smallest).astype(int)
+        sample = np.repeat(np.arange(self.n_samples), rng.permutation(sizes))
+        donor = sample // self.samples_per_donor
+        batch = donor >= self.n_donors // 2
+        return pd.DataFrame({"donor": donor, "sample": sample, "batch": batch, "treated": self.assign(rng)[sample]})
+
+    def _draw_effects(self, obs, width, donor_sd, sample_sd, rng):
+        """Give each cell its donor's effects, and its sample's where donors have several, (cells, width)."""
+        of_samples = rng.normal(0, sample_sd if self.samples_per_donor > 1 else 0, (self.n_samples, width))
+        of_donors = rng.normal(0, donor_sd, (self.n_donors, width))
+        return of_donors[obs["donor"]] + of_samples[obs["sample"]]
+
+    def _draw_loadings(self, rng):
+        """Give each feature one main factor, and small loadings on the others."""
+        loadings = rng.normal(0, 0.08, (self.n_features, self.n_factors))
+        features = np.arange(self.n_features)
+        main = rng.uniform(0.4, 0.9, self.n_features) * rng.choice([1, 1, 1, -1], self.n_features)
+        loadings[features, features % self.n_factors] = main
+        return loadings
+
     def fit(self, shift, rng, **options):
         adata = self.simulate(shift, rng)
-        options |= {"covariates": "~ batch"} if self.design == "batch" else {}
-        options |= {"size_factor_key": "depth"} if self.counts else {}
+        if self.design == "batch":
+            options["covariates"] = "~ batch"
+        if self.counts:
+            options["size_factor_key"] = "depth"
         mf.tl.factor(adata, self.n_factors, donor_key="donor", sample_key=self.sample_key, progress=False, **options)
         return adata
 
@@ -94,13 +126,13 @@ class Experiment:
         """Run the same test on the true scores, turned onto the fitted factors."""
         scores = pd.DataFrame(adata.obsm["truth"] @ onto_fitted(adata).T, adata.obs_names)
         formula = "~ treated + batch" if self.design == "batch" else "~ treated"
-        keys = [adata.obs[name] for name in ("donor", "treated", "batch", *filter(None, [self.groupby]))]
-        means = scores.groupby(keys).mean()
+        cell_types = adata.obs[self.groupby] if self.groupby else np.zeros(adata.n_obs)
         tables = []
-        for _, own in means.groupby(self.groupby) if self.groupby else [(None, means)]:
-            units = own.index.to_frame(index=False)
+        for _, cells in adata.obs.groupby(cell_types):
+            means = scores.loc[cells.index].groupby([cells["donor"], cells["treated"], cells["batch"]]).mean()
+            units = means.index.to_frame(index=False)
             design = UnitDesign.build(formula, units, units["donor"].to_numpy(), terms="treated")
-            tables.append(compare(design, own, Method.of("t")))
+            tables.append(compare(design, means, Method.of("t")))
         return pd.concat(tables).dropna(subset="pvalue")
 
 
@@ -112,5 +144,6 @@ def onto_fitted(adata):
 
 def covers(table, adata, shift):
     """Whether each row's interval holds the true contrast."""
-    truth = table["factor"].map(dict(zip(adata.uns["factor"]["factor_names"], onto_fitted(adata) @ shift, strict=True)))
+    true_contrasts = pd.Series(onto_fitted(adata) @ shift, index=adata.uns["factor"]["factor_names"])
+    truth = table["factor"].map(true_contrasts)
     return ((table["ci_low"] <= truth) & (truth <= table["ci_high"])).to_numpy()

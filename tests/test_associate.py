@@ -50,11 +50,21 @@ def overall(data):
 
 def dense_scores(mdata, keys, without=()):
     """Weighted least squares of the units' mean features on the loadings."""
-    var, values = mdata.var, np.hstack([own.X for own in mdata.mod.values()]).astype(float)
-    weight = 1 / (var["factor_psi"] * mdata.obs["donor"].nunique() / mdata.n_obs + var["factor_donor_var"])
-    weighted = mdata.varm["factor_loadings"].T * (weight * ~var.index.isin(without)).to_numpy()
-    scores = np.linalg.solve(weighted @ mdata.varm["factor_loadings"], weighted @ values.T).T
+    var = mdata.var
+    loadings = mdata.varm["factor_loadings"]
+    values = np.hstack([modality.X for modality in mdata.mod.values()]).astype(float)
+    cells_per_donor = mdata.n_obs / mdata.obs["donor"].nunique()
+    weight = 1 / (var["factor_psi"] / cells_per_donor + var["factor_donor_var"])
+    weighted = loadings.T * np.where(var.index.isin(without), 0, weight)
+    scores = np.linalg.solve(weighted @ loadings, weighted @ values.T).T
     return pd.DataFrame(scores, mdata.obs_names).groupby([mdata.obs[key] for key in keys], observed=True).mean()
+
+
+def true_contrast(mdata):
+    """The treated cells' mean true scores, less the controls'."""
+    is_treated = (mdata.obs["condition"] == "treated").to_numpy()
+    scores = mdata.obsm["true_scores"]
+    return scores[is_treated].mean(axis=0) - scores[~is_treated].mean(axis=0)
 
 
 def assert_agrees(table, test):
@@ -62,10 +72,13 @@ def assert_agrees(table, test):
 
 
 def test_agrees_with_t_tests_on_donor_means(between, paired):
-    means, table = dense_scores(between, ["condition", "donor"]), mf.tl.associate(between, "~ condition")
+    means = dense_scores(between, ["condition", "donor"])
+    table = mf.tl.associate(between, "~ condition")
     assert_agrees(table, stats.ttest_ind(means.loc["treated"], means.loc["control"]))
-    assert set(table["design"]) == {"between donors"} and table["includes_composition"].all()
-    means, table = dense_scores(paired, ["condition", "donor"]), mf.tl.associate(paired, "~ condition")
+    assert set(table["design"]) == {"between donors"}
+    assert table["includes_composition"].all()
+    means = dense_scores(paired, ["condition", "donor"])
+    table = mf.tl.associate(paired, "~ condition")
     assert_agrees(table, stats.ttest_rel(means.loc["treated"], means.loc["control"]))
     assert set(table["design"]) == {"paired"}
     reversed_table = mf.tl.associate(paired, "~ condition", reference={"condition": "treated"})
@@ -73,15 +86,17 @@ def test_agrees_with_t_tests_on_donor_means(between, paired):
 
 
 def test_groups_are_tested_as_subsets_would_be(paired, caplog):
-    paired.obs["type"] = np.where(
-        np.arange(960) < 20, "rare", np.where(np.arange(960) == 500, None, paired.obs["type"])
-    )
+    paired.obs["type"] = paired.obs["type"].astype(object)
+    paired.obs.loc[paired.obs_names[:20], "type"] = "rare"
+    paired.obs.loc[paired.obs_names[500], "type"] = None
     table = mf.tl.associate(paired, "~ condition", groupby="type")
     alone = mf.tl.associate(paired[paired.obs["type"] == "T"].copy(), "~ condition")
     np.testing.assert_allclose(table.query("group == 'T'")[NUMBERS], alone[NUMBERS])
     np.testing.assert_allclose(table["qvalue"], stats.false_discovery_control(table["pvalue"]))
-    assert set(table["group"]) == {"B", "T"} and not table["includes_composition"].any()
-    assert paired.uns["factor"]["associations"]["skipped"]["group"].tolist() == ["rare"] and "'rare'" in caplog.text
+    assert set(table["group"]) == {"B", "T"}
+    assert not table["includes_composition"].any()
+    assert paired.uns["factor"]["associations"]["skipped"]["group"].tolist() == ["rare"]
+    assert "'rare'" in caplog.text
 
 
 def test_min_cells(between):
@@ -98,7 +113,7 @@ def test_a_batch_of_the_fit_enters_the_design():
     table = mf.tl.associate(fitted(mdata, covariates="~ batch"), "~ condition")
     means = dense_scores(mdata, ["donor", "condition", "batch"])[0].rename("y").reset_index()
     peer = smf.ols("y ~ condition + batch", means).fit()
-    expected = [own["condition[T.treated]"] for own in (peer.params, peer.bse, peer.pvalues)]
+    expected = [column["condition[T.treated]"] for column in (peer.params, peer.bse, peer.pvalues)]
     np.testing.assert_allclose(table.loc[0, ["estimate", "se", "pvalue"]].astype(float), expected, rtol=1e-3)
     np.testing.assert_allclose(mf.tl.associate(mdata, "~ condition + batch")[NUMBERS], table[NUMBERS])
 
@@ -108,7 +123,8 @@ def test_a_batch_of_one_modality_stays_in_the_scores_although_cells_lack_it():
     in_batch = (mdata.obs["batch"][mdata["adt"].obs_names] == "x").to_numpy()
     mdata["adt"].X[in_batch] += 3 * mdata["adt"].varm["true_loadings"][:, 0]
     stored = Stored(fitted(mdata, covariates={"adt": "~ batch"}), "factor")
-    (values, information), adt = stored.projections, stored.fit.modality_names.index("adt")
+    values, information = stored.projections
+    adt = stored.fit.modality_names.index("adt")
     scores = np.linalg.solve(information[adt], values[stored.cells.get_indexer(mdata["adt"].obs_names), adt].T).T
     assert np.linalg.norm(scores[in_batch].mean(axis=0) - scores[~in_batch].mean(axis=0)) == pytest.approx(3, abs=0.5)
     assert set(mf.tl.associate(mdata, "~ condition")["df"]) == {9}
@@ -167,7 +183,8 @@ def test_a_fit_without_donors_must_be_told_the_replicates():
 
 
 def test_exclude_recomputes_beside_the_original(between):
-    original, left_out = mf.tl.associate(between, "~ condition"), ["rna1", "rna4", "adt2"]
+    original = mf.tl.associate(between, "~ condition")
+    left_out = ["rna1", "rna4", "adt2"]
     table = mf.tl.associate(between, "~ condition", exclude=["rna1", "rna:rna4", "adt2"])
     means = dense_scores(between, ["condition", "donor"], left_out)
     assert_agrees(table, stats.ttest_ind(means.loc["treated"], means.loc["control"]))
@@ -176,9 +193,9 @@ def test_exclude_recomputes_beside_the_original(between):
 
 
 def test_donors_whose_modalities_lack_a_factor_do_not_bias_it():
-    mdata, rng = simulate(2400, effect=0, n_donors=16), np.random.default_rng(0)
-    own = rng.normal(size=2400) + 3 * (mdata.obs["condition"] == "treated").to_numpy()
-    mdata["adt"].X += own[:, None].astype(np.float32)
+    mdata = simulate(2400, effect=0, n_donors=16)
+    only_in_adt = np.random.default_rng(0).normal(size=2400) + 3 * (mdata.obs["condition"] == "treated").to_numpy()
+    mdata["adt"].X += only_in_adt[:, None].astype(np.float32)
     lacks = mdata.obs["donor"].isin(["donor2", "donor4", "donor6", "donor8"]).to_numpy()
     partial = mudata.MuData({"rna": mdata["rna"], "adt": mdata["adt"][~lacks].copy()})
     partial.obs[["donor", "condition"]] = mdata.obs[["donor", "condition"]]
@@ -202,17 +219,35 @@ def test_estimate_within_does_not_depend_on_the_fit(sample_key):
     mdata = fitted(simulate(3000, samples_per_donor=2, effect=3, sample_sd=0.05), sample_key=sample_key)
     top = mf.tl.associate(mdata, "~ condition").nlargest(1, "share").iloc[0]
     assert abs(top["estimate"]) == pytest.approx(3 if sample_key else 3 / np.sqrt(1 + 9 / 4), rel=0.08)
-    assert abs(top["estimate_within"]) == pytest.approx(3, rel=0.1) and top["share"] > 0.95
+    assert abs(top["estimate_within"]) == pytest.approx(3, rel=0.1)
+    assert top["share"] > 0.95
+
+
+def test_shares_divide_the_true_change_among_the_factors():
+    mdata = simulate(4800, n_donors=48, effect=0, donor_sd=0.1, offset_sd=0.05)
+    is_treated = (mdata.obs["condition"] == "treated").to_numpy()
+    shift = np.array([1.5, -1, 0])
+    for modality in mdata.mod.values():
+        modality.X[is_treated] += modality.varm["true_loadings"] @ shift
+    loadings = np.vstack([modality.varm["true_loadings"] for modality in mdata.mod.values()])
+    sd = np.hstack([modality.X.std(axis=0) for modality in mdata.mod.values()])
+    change = (true_contrast(mdata) + shift) * loadings / sd[:, None]
+    expected = (change**2).sum(axis=0) / (change**2).sum()
+
+    table = mf.tl.associate(fitted(mdata), "~ condition")
+    fitted_as = np.abs(loadings.T @ mdata.varm["factor_loadings"]).argmax(axis=1)
+    np.testing.assert_allclose(table["share"][fitted_as], expected, atol=0.05)
 
 
 def test_the_share_left_in_offsets():
-    mdata, shares = simulate(2400, n_donors=24, effect=2, donor_sd=0.1), []
-    loadings = np.vstack([own.varm["true_loadings"] for own in mdata.mod.values()])
+    mdata = simulate(2400, n_donors=24, effect=2, donor_sd=0.1)
+    loadings = np.vstack([modality.varm["true_loadings"] for modality in mdata.mod.values()])
     outside = np.random.default_rng(0).normal(size=45)
     outside -= loadings[:45] @ np.linalg.lstsq(loadings[:45], outside)[0]
+    shares = []
     for size in (0, 2 * np.linalg.norm(loadings[:, 0]) / np.linalg.norm(outside)):
         mdata["rna"].X[mdata.obs["condition"] == "treated"] += size * outside
-        assert mf.tl.associate(fitted(mdata), "~ condition")["share"].sum() == pytest.approx(1)
+        mf.tl.associate(fitted(mdata), "~ condition")
         shares.append(overall(mdata)["offset_share"][0])
     assert shares == pytest.approx([0, 0.5], abs=0.1)
 
@@ -224,7 +259,8 @@ def test_no_rotation_changes_the_test_over_all_factors(paired, method):
         mf.tl.associate(fitted(paired, rotation=rotation), "~ condition + age", method=method, n_permutations=499)
         results.append(overall(paired)[["statistic", "df", "pvalue"]].to_numpy())
     np.testing.assert_allclose(results[1:], [results[0]] * 2, rtol=1e-3)
-    assert results[0][0, 2] <= 0.004 and results[0][1, 2] > 0.05
+    assert results[0][0, 2] <= 0.004
+    assert results[0][1, 2] > 0.05
 
 
 def test_donor_factors_are_tested():
@@ -250,8 +286,7 @@ def test_donor_factors_are_tested():
 def test_every_kind_of_fit_recovers_the_contrast(data, options):
     mdata = fitted(simulate(donor_sd=0.2, offset_sd=0.1, **data), **options)
     table = mf.tl.associate(mdata, "~ condition", exclude=[])
-    truth = pd.DataFrame(mdata.obsm["true_scores"]).groupby(mdata.obs["condition"].to_numpy()).mean().diff().iloc[1]
-    assert np.linalg.norm(table["estimate"]) == pytest.approx(np.linalg.norm(truth), rel=0.15)
+    assert np.linalg.norm(table["estimate"]) == pytest.approx(np.linalg.norm(true_contrast(mdata)), rel=0.15)
     np.testing.assert_allclose(table["estimate"], table["estimate_all_features"], atol=0.02)
     assert mf.get.score_draws(mdata, 2).shape == (2, 960, 3)
 
@@ -280,7 +315,9 @@ def test_results_survive_files_and_need_no_matrix(between, tmp_path, suffix):
 @pytest.mark.parametrize("design", ["between", "paired", "batch", "cell types"])
 def test_calibration(design):
     """A small version of benchmarks/study_association.py."""
-    experiment, rng, shift = Experiment(design, 12, n_cells=600), np.random.default_rng(0), np.full(10, 0.7)
+    experiment = Experiment(design, 12, n_cells=600)
+    rng = np.random.default_rng(0)
+    shift = np.full(10, 0.7)
     null = pd.concat([experiment.test(experiment.fit(0 * shift, rng)) for _ in range(8)])
     shifted = [experiment.fit(shift, rng) for _ in range(5)]
     covered = np.concatenate([covers(experiment.test(adata), adata, shift) for adata in shifted])
@@ -292,7 +329,8 @@ def test_calibration(design):
 def test_score_draws_keep_the_error_that_a_donor_shares(between):
     draws = mf.get.score_draws(between, 400)
     standardised = (draws - between.obsm["X_factor"]) / np.sqrt(between.obsm["factor_variance"])
-    assert abs(standardised.mean()) < 0.02 and standardised.std() == pytest.approx(1, abs=0.02)
+    assert abs(standardised.mean()) < 0.02
+    assert standardised.std() == pytest.approx(1, abs=0.02)
     variances = mf.get.donor_scores(between, variance=True)
     of_means = [draws[:, between.obs["donor"] == donor].mean(axis=1).var(axis=0) for donor in variances.index]
     np.testing.assert_allclose(of_means, variances, rtol=0.25)
@@ -324,13 +362,19 @@ def test_donor_plot_joins_the_scores_that_are_tested(paired):
 def test_interferon_in_kang(shared):
     adata = fitted(read_kang(shared), 15)
     top = mf.tl.associate(adata, "~ condition").nsmallest(1, "qvalue").iloc[0]
-    assert top["qvalue"] < 0.001 and top["df"] == pytest.approx(7) and "ISG15" in top["top_features"]
+    assert top["qvalue"] < 0.001
+    assert top["df"] == pytest.approx(7)
+    assert top["share"] > 0.9
+    means = adata.to_df().groupby(adata.obs["condition"], observed=True).mean()
+    most_induced = (means.loc["stim"] - means.loc["ctrl"]).nlargest(10).index
+    assert set(top["top_features"].split(", ")) <= set(most_induced)
 
 
 def test_three_days_within_cell_types_in_hao(shared):
     adata = fitted(read_hao(shared)[::10].copy(), 3, sample_key="condition", tol=1e-4)
     table = mf.tl.associate(adata, "~ condition", groupby="cell_type").query("group == 'monocytes'")
-    assert set(table["design"]) == {"repeated"} and table["pvalue"].notna().all()
+    assert set(table["design"]) == {"repeated"}
+    assert table["pvalue"].notna().all()
     assert set(table["term"]) == {"condition[T.day3]", "condition[T.day7]", "condition"}
     np.testing.assert_allclose(table.dropna(subset="estimate")["df"], 7)
 
@@ -338,5 +382,10 @@ def test_three_days_within_cell_types_in_hao(shared):
 def test_bulk_tumours_some_without_protein(shared):
     mdata = fitted(read_tcga(shared), 5, donor_key=None)
     table = mf.tl.associate(mdata, "~ condition", independent=True).query("term == 'condition'")
-    assert table["pvalue"].min() < 1e-30 and table["n_donors"].max() == 220 and not table["includes_composition"].any()
+    by_subtype = pd.DataFrame(mdata.obsm["X_factor"]).groupby(mdata.obs["condition"].to_numpy())
+    anova = stats.f_oneway(*[scores for _, scores in by_subtype])
+    # The tested scores are unshrunk, and so differ a little from the stored ones.
+    np.testing.assert_allclose(table["statistic"], anova.statistic, rtol=0.1)
+    assert set(table["n_donors"]) == {220}
+    assert not table["includes_composition"].any()
     assert len(mf.pl.donor_scores(mdata, "condition", independent=True, show=False)) == 5
