@@ -65,7 +65,7 @@ def _differences(
         deviations.intercepts,
         grouped,
         np.hstack([fit.score_loadings, common_shifts]),
-        offset_variance=fit.parameters.donor_variance + fit.parameters.sample_variance,
+        offset_variance=fit.parameters.offset_variances.sum(axis=0),
         covariates=_unit_covariates(fit, problem, grouped),
     )
     residual_variances = group_differences(deviations.residual_variances, grouped)

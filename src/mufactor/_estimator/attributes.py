@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._fit.estimates import Estimates
 from .._fit.result import FitResult
+from .._model.levels import DONOR, SAMPLE
 
 
 class FittedAttributes:
@@ -102,12 +103,12 @@ class FittedAttributes:
     @property
     def donor_covariance_(self) -> np.ndarray:
         """The covariance of u_j."""
-        return self._result.parameters.donor_covariance[: self.n_components_, : self.n_components_]
+        return self._estimates.level_covariance(DONOR)
 
     @property
     def sample_covariance_(self) -> np.ndarray:
         """The covariance of u_s."""
-        return self._result.parameters.sample_covariance[: self.n_components_, : self.n_components_]
+        return self._estimates.level_covariance(SAMPLE)
 
     @property
     def donors_(self) -> np.ndarray:

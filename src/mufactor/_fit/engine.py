@@ -31,7 +31,8 @@ class Engine(Protocol):
     """Computes expectations for one problem. Both engines end in the same donor posterior."""
 
     problem: Problem
-    default_tol: float
+    precision: float
+    """A fit stops when its estimates move by less than this many standard errors."""
 
     def start(self, structure: Structure, rng: np.random.Generator) -> Any:
         """Make a state from nothing."""

@@ -9,6 +9,7 @@ import pandas as pd
 
 from .._model.design import LATENT
 from .._model.families import FAMILIES
+from .._model.levels import DONOR, SAMPLE
 from .._util.memory import require_memory
 from .result import FitResult
 
@@ -56,12 +57,17 @@ class Estimates:
     @property
     def donor_variance(self) -> np.ndarray:
         """τ²."""
-        return self.fit.parameters.donor_variance * self._scale**2
+        return self.fit.effects.of_level(DONOR, self.fit.parameters.offset_variances) * self._scale**2
 
     @property
     def sample_variance(self) -> np.ndarray:
         """ω²."""
-        return self.fit.parameters.sample_variance * self._scale**2
+        return self.fit.effects.of_level(SAMPLE, self.fit.parameters.offset_variances) * self._scale**2
+
+    def level_covariance(self, name: str) -> np.ndarray:
+        """Give Σ of the donors' or the samples' effects on the factors."""
+        factors = slice(self.fit.structure.n_factors)
+        return self.fit.effects.of_level(name, self.fit.parameters.level_covariances)[factors, factors]
 
     @property
     def donor_effects(self) -> np.ndarray:

@@ -6,123 +6,126 @@ Plain EM crawls along the directions in which loadings and scores trade off. Thi
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from .._model.parameters import Parameters
 from .._model.problem import Problem
 from .._model.structure import Structure
-from .._posterior.donors import fold_blocks
+from .._posterior.donors import DonorPosterior
 from .._util import linalg
 from .._util.grouping import mean_by
-from .priors import COEFFICIENT_SD, LOADING_SD, LevelPrior, Prior
+from .level_prior import LevelPrior
+from .priors import COEFFICIENT_SD, LOADING_SD, Prior
 from .summaries import Summaries
 
 
+class _ExpandedLevel(NamedTuple):
+    shift: np.ndarray
+    """The regression of u on the design, (L, c)."""
+    covariance: np.ndarray
+    """Of what that leaves of u on the factors."""
+    basis: np.ndarray
+    """The columns of the new basis for the level's own factors."""
+
+
 class Expansion:
-    """Regresses ζ, u_s and u_j on the design columns of their level, and updates their covariances."""
+    """Regresses ζ, and each level's u, on the design columns that they can absorb, and updates their covariances."""
 
     def __init__(self, problem: Problem, structure: Structure) -> None:
-        self.problem, self.structure = problem, structure
-        hierarchy, design = problem.hierarchy, problem.design
+        hierarchy = problem.hierarchy
+        self.problem = problem
+        self.structure = structure
+        self.factors = slice(structure.n_factors)
         # A mean can be folded into the features' coefficients only if every feature has that column.
-        self.foldable = structure.slope_mask[:, : design.shape[1]].all(axis=0)
+        self.foldable = structure.slope_mask[:, : problem.design.shape[1]].all(axis=0)
         self.free = self.foldable | structure.latent_columns
-        self.sample_design = mean_by(hierarchy.sample_of_cell, design, hierarchy.n_samples)
-        self.donor_design = mean_by(hierarchy.donor_of_cell, design, hierarchy.n_donors)
-        self.of_samples, self.of_donors = problem.of_samples, problem.of_donors
+        self.unit_designs = [
+            mean_by(hierarchy.unit_of_cell(level), problem.design, level.n_units) for level in hierarchy.levels
+        ]
 
     def __call__(
         self, parameters: Parameters, summaries: Summaries, prior: Prior
     ) -> tuple[Parameters, np.ndarray, np.ndarray, np.ndarray]:
         """Return the parameters, the change of basis, the regression taken out of ζ, and what is left of u."""
-        structure, hierarchy, donors = self.structure, self.problem.hierarchy, summaries.donors
+        structure = self.structure
+        factors = self.factors
+        levels = self.problem.hierarchy.levels
         n_latent, n_design = parameters.latent_coefficients.shape
-        factors, donor_factors = np.s_[: structure.n_factors], structure.donor_factors
-        square, phi = (factors, factors), parameters.cell_covariance[factors, factors]
-        cell_shift, cell_squares = _regress(summaries.cell_moments, np.flatnonzero(self.free), factors, n_design)
-        shift, location, basis = cell_shift[:, :n_design].copy(), donors.location, np.eye(n_latent)
-        sample_covariance, donor_covariance = parameters.sample_covariance.copy(), parameters.donor_covariance.copy()
 
-        if hierarchy.has_samples:
-            curvature = fold_blocks(donors.sample_curvature, n_latent)
-            moments = _moments(self.sample_design, donors.sample_location, sample_covariance, curvature)
-            slopes, squares = _regress(moments, np.flatnonzero(self.free & self.of_samples), factors, n_design)
-            sample_covariance[square] = _shrunk(
-                squares, hierarchy.n_samples, phi, prior.sample, np.vdot(sample_covariance[square], curvature[square])
-            )
-            shift += slopes[:, :n_design]
-            location = location - self.sample_design @ slopes[:, :n_design].T
-        if hierarchy.has_donors:
-            moments = _moments(self.donor_design, donors.donor_location, donor_covariance, donors.donor_curvature)
-            donor_factor_slopes, donor_factor_squares = _regress(
-                moments, np.flatnonzero(self.foldable & self.of_donors), donor_factors, n_design
-            )
-            predictors = np.r_[np.flatnonzero(self.free & self.of_donors), n_design + np.r_[donor_factors]]
-            slopes, squares = _regress(moments, predictors, factors, n_design)
-            donor_covariance[square] = _shrunk(
-                squares,
-                hierarchy.n_donors,
-                phi,
-                prior.donor,
-                np.vdot(donor_covariance[square], donors.donor_curvature[square]),
-            )
-            # u_j's regression on the donor factors goes into Γ, through the basis.
-            carry = np.eye(n_latent) + slopes[:, n_design:]
-            donor_shift = slopes[:, :n_design] + carry @ donor_factor_slopes[:, :n_design]
-            shift += donor_shift
-            location = location - (self.donor_design @ donor_shift.T)[hierarchy.donor_of_sample]
-            gamma = parameters.loadings[prior.has_ridge, donor_factors]
-            count = (
-                hierarchy.n_donors * np.eye(len(donor_factor_squares))
-                + prior.strength * gamma.T @ gamma / COEFFICIENT_SD**2
-            )
-            basis[:, donor_factors] = carry[:, donor_factors] @ linalg.root(
-                _ratio(donor_factor_squares, count, np.eye(len(count)))
-            )
-
-        expanded_phi = self._cell_covariance(parameters, cell_squares, prior)
-        basis[square] = _standard_basis(expanded_phi, structure.n_programs)
+        cell_slopes, cell_squares = _regress(summaries.cell_moments, np.flatnonzero(self.free), factors, n_design)
+        cell_shift = cell_slopes[:, :n_design]
         cell_covariance = parameters.cell_covariance.copy()
-        cell_covariance[square] = expanded_phi
-        donor_covariance[donor_factors, donor_factors] = 0
+        cell_covariance[factors, factors] = self._cell_covariance(parameters, cell_squares, prior)
+        basis = np.eye(n_latent)
+        basis[factors, factors] = _standard_basis(cell_covariance[factors, factors], structure.n_programs)
+
+        shift = cell_shift.copy()
+        location = summaries.donors.location
+        level_covariances = np.zeros_like(parameters.level_covariances)
+        for index, level in enumerate(levels):
+            expanded = self._expand_level(index, parameters, summaries.donors, prior)
+            shift += expanded.shift
+            location = location - (self.unit_designs[index] @ expanded.shift.T)[level.unit_of_sample]
+            level_covariances[index, factors, factors] = expanded.covariance
+            basis[:, structure.factors_of_level(level)] = expanded.basis
+
         folded = replace(
             parameters,
             coefficients=parameters.coefficients + parameters.loadings @ (shift * self.foldable),
             latent_coefficients=parameters.latent_coefficients + shift * structure.latent_columns,
             cell_covariance=cell_covariance,
-            sample_covariance=sample_covariance,
-            donor_covariance=donor_covariance,
+            level_covariances=level_covariances,
         ).change_basis(basis)
-        folded.donor_covariance[donor_factors, donor_factors] = np.eye(structure.n_donor_factors)
-        return folded, basis, cell_shift[:, :n_design], location
+        for level, covariance in zip(levels, folded.level_covariances, strict=True):
+            level_factors = structure.factors_of_level(level)
+            np.fill_diagonal(covariance[level_factors, level_factors], 1)
+        return folded, basis, cell_shift, location
+
+    def _expand_level(self, index: int, parameters: Parameters, donors: DonorPosterior, prior: Prior) -> _ExpandedLevel:
+        level = self.problem.hierarchy.levels[index]
+        is_constant = self.problem.columns_of_levels[index]
+        factors = self.factors
+        level_factors = self.structure.factors_of_level(level)
+        n_latent, n_design = parameters.latent_coefficients.shape
+        covariance = parameters.level_covariances[index]
+        curvature = donors.level_curvatures[index]
+
+        # E Σ (x, u)(x, u)'
+        both = np.hstack([self.unit_designs[index], donors.level_locations[index, level.first_sample]])
+        moments = both.T @ both
+        moments[n_design:, n_design:] += level.n_units * covariance - covariance @ curvature @ covariance
+
+        predictors = np.r_[np.flatnonzero(self.free & is_constant), n_design + np.arange(n_latent)[level_factors]]
+        slopes, squares = _regress(moments, predictors, factors, n_design)
+        n_informed = np.vdot(covariance[factors, factors], curvature[factors, factors])
+        shrunk = _shrunk(squares, level.n_units, n_informed, parameters, prior.levels[index])
+
+        # The regression of u on the level's own factors goes into their loadings, through the basis.
+        carry = np.eye(n_latent) + slopes[:, n_design:]
+        predictors = np.flatnonzero(self.foldable & is_constant)
+        factor_slopes, factor_squares = _regress(moments, predictors, level_factors, n_design)
+        loadings = parameters.loadings[prior.has_ridge, level_factors]
+        identity = np.eye(len(factor_squares))
+        count = level.n_units * identity + prior.strength * loadings.T @ loadings / COEFFICIENT_SD**2
+        return _ExpandedLevel(
+            shift=slopes[:, :n_design] + carry @ factor_slopes[:, :n_design],
+            covariance=shrunk,
+            basis=carry[:, level_factors] @ linalg.root(_ratio(factor_squares, count, identity)),
+        )
 
     def _cell_covariance(self, parameters: Parameters, squares: np.ndarray, prior: Prior) -> np.ndarray:
         """Estimate Cov ζ, with the pull of the priors that are stated in its units."""
-        n_factors = self.structure.n_factors
-        phi, loadings = (
-            parameters.cell_covariance[:n_factors, :n_factors],
-            parameters.loadings[prior.has_ridge, :n_factors],
-        )
+        factors = self.factors
+        phi = parameters.cell_covariance[factors, factors]
+        loadings = parameters.loadings[prior.has_ridge, factors]
         count = self.problem.n_cells * phi + prior.strength * phi @ loadings.T @ loadings @ phi / LOADING_SD**2
-        for level, covariance in (
-            (prior.sample, parameters.sample_covariance),
-            (prior.donor, parameters.donor_covariance),
-        ):
+        for level, covariance in zip(prior.levels, parameters.level_covariances, strict=True):
             if level.location_df:
                 squares = squares + level.location_df * phi
-                count = count + level.location_df * level.spread * phi @ np.linalg.solve(
-                    covariance[:n_factors, :n_factors], phi
-                )
+                count += level.location_df * level.spread * phi @ np.linalg.solve(covariance[factors, factors], phi)
         return _ratio(squares, count, phi)
-
-
-def _moments(design: np.ndarray, means: np.ndarray, covariance: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-    """`E Σ (x, u)(x, u)'`, given the posterior means of u and its prior covariance."""
-    both = np.hstack([design, means])
-    moments = both.T @ both
-    moments[design.shape[1] :, design.shape[1] :] += len(means) * covariance - covariance @ curvature @ covariance
-    return moments
 
 
 def _regress(
@@ -137,15 +140,22 @@ def _regress(
     return slopes, linalg.symmetric(moments[np.ix_(columns, columns)] - cross.T @ solution)
 
 
-def _shrunk(squares: np.ndarray, count: int, phi: np.ndarray, prior: LevelPrior, informed: float) -> np.ndarray:
-    """Update a level's covariance. `informed` counts how many of its u the data determine, rather than the prior."""
+def _shrunk(
+    squares: np.ndarray, n_units: int, n_informed: float, parameters: Parameters, prior: LevelPrior
+) -> np.ndarray:
+    """Update a level's covariance. `n_informed` counts how many entries of its u the data determine."""
     if not prior.location_df:
-        return squares / count
-    # The spread follows the covariance, so the share that the data leave undetermined is moved by a scoring step.
-    excess = np.trace(np.linalg.solve(phi, squares)) / prior.spread - count * len(phi)
-    factor = np.clip(max(1 + excess / max(informed, 1e-9), prior.least_spread / prior.spread), 0.5, 2)
-    total = count + prior.location_df
-    return (squares + prior.location_df * prior.spread * phi) / total * factor ** (1 - informed / len(phi) / total)
+        return squares / n_units
+    n_factors = len(squares)
+    factors = np.s_[:n_factors, :n_factors]
+    total = n_units + prior.location_df
+    updated = (squares + prior.location_df * prior.spread * parameters.cell_covariance[factors]) / total
+
+    # EM moves the scale only by the share that data and prior determine, so a scoring step moves the rest.
+    em_factor = np.trace(np.linalg.solve(parameters.level_covariances[prior.index][factors], updated)) / n_factors
+    determined = (n_informed / n_factors + prior.location_df) / total
+    scoring_factor = 1 + (em_factor - 1) / determined
+    return updated * scoring_factor / em_factor
 
 
 def _ratio(squares: np.ndarray, count: np.ndarray, current: np.ndarray) -> np.ndarray:
@@ -156,7 +166,8 @@ def _ratio(squares: np.ndarray, count: np.ndarray, current: np.ndarray) -> np.nd
 
 def _standard_basis(covariance: np.ndarray, n_programs: int) -> np.ndarray:
     """Find the basis in which the covariance is `blockdiag(correlations, I)` and programs keep their zeros."""
-    programs, free = np.s_[:n_programs], np.s_[n_programs:]
+    programs = slice(n_programs)
+    free = slice(n_programs, None)
     basis = np.zeros_like(covariance)
     basis[free, free] = linalg.root(covariance[free, free])
     basis[programs, free] = np.linalg.solve(basis[free, free], covariance[free, programs]).T

@@ -105,7 +105,7 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
         structure,
         start,
         strength=float(options.moderate),
-        tol=engine.default_tol if options.tol is None else options.tol,
+        tol=options.tol,
         max_iter=options.max_iter,
         progress=options.progress,
     )
@@ -128,6 +128,7 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
         is_exact=problem.is_exact,
         converged=solution.converged,
         objectives=np.array(solution.objectives),
+        log_likelihood=solution.log_likelihood,
         n_parameters=structure.count_parameters(problem, len(layout.links)),
         mean_weight=mean_weight,
         term_names=term_names,

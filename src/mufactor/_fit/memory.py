@@ -8,7 +8,7 @@ from .._model.problem import Problem
 from .._model.structure import Structure
 from .._util.grouping import cross
 from .._util.memory import require_memory
-from .solver import MEMORY
+from .anderson import MEMORY
 
 
 def check_memory(problem: Problem, structure: Structure) -> None:

@@ -32,7 +32,9 @@ class FitResult:
     is_exact: bool
     converged: bool
     objectives: np.ndarray
-    """The objective at the start and after each step."""
+    """The penalised objective at the start and after each step."""
+    log_likelihood: float
+    """Of all fitted cells, or its bound."""
     n_parameters: int
     mean_weight: np.ndarray
     """Each feature's mean weight over the cells that have its modality."""
@@ -134,11 +136,6 @@ class FitResult:
     @property
     def objective_name(self) -> str:
         return "log_likelihood" if self.is_exact else "variational_bound"
-
-    @property
-    def log_likelihood(self) -> float:
-        """Of all fitted cells, or its bound."""
-        return float(self.objectives[-1])
 
     @property
     def aic(self) -> float:

@@ -1,144 +1,163 @@
-"""The iteration: parameter-expanded EM steps, with Anderson acceleration that is kept only where it gains."""
+"""The iteration. Every step that it accepts raises the penalised objective."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from .._model.parameters import Parameters
 from .._model.structure import Structure
+from .anderson import Anderson, coordinates_of, mix
 from .engine import Engine, State
 from .priors import Prior
 from .summaries import Summaries
 from .update import Updater
 
-MEMORY = 8
-PATIENCE = 3
+PATIENCE = 2
+"""How many steps' gains are added up and compared with the threshold."""
+MOST_HALVINGS = 8
+MOST_RECENTRINGS = 12
+"""After this many, the prior's constants stay as they are, so that the iteration must end."""
 PROGRESS_DELAY = 3
 
 
 class Solution(NamedTuple):
-    """The end of an iteration, and the objective at each state that it accepted."""
+    """The end of an iteration."""
 
     state: Any
     """Of the engine's own kind."""
     converged: bool
     objectives: list[float]
+    """The penalised objective at the start and after each step."""
+    log_likelihood: float
     weight: np.ndarray
     """Each feature's weights, summed over cells."""
 
 
+class _Point(NamedTuple):
+    """A state whose objective is known."""
+
+    state: State
+    improved: State
+    """The same parameters, with the posterior after one more pass."""
+    summaries: Summaries
+
+    def objective(self, prior: Prior) -> float:
+        return self.summaries.objective + prior.log_density(self.state.parameters)
+
+
 def solve(
-    engine: Engine, structure: Structure, start: State, *, strength: float, tol: float, max_iter: int, progress: bool
+    engine: Engine,
+    structure: Structure,
+    start: State,
+    *,
+    strength: float,
+    tol: float | None,
+    max_iter: int,
+    progress: bool,
 ) -> Solution:
-    """Iterate until the last few steps together gain less than `tol` for each entry of the data."""
+    """Iterate until the estimates move by under the engine's `precision`, or gain under `tol` for each entry."""
     problem = engine.problem
-    update, anderson = Updater(problem, structure), _Anderson()
-    threshold = tol * problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
-    gains: deque[float] = deque(maxlen=PATIENCE)
-    state, summaries = engine.summarise(start)
-    prior = Prior(structure, strength, summaries)
-    proposed, objectives, converged = start, [summaries.objective], False
+    # Near the optimum, moving one parameter by d standard errors gains d² / 2.
+    negligible = engine.precision**2 / 2 * structure.count_parameters(problem, structure.n_links)
+    n_entries = problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
+    threshold = negligible if tol is None else tol * n_entries
+
+    climb = _Climb(engine, structure, start, strength)
+    gains: list[float] = []
+    converged = False
     with tqdm(desc="Fitting", unit=" steps", delay=PROGRESS_DELAY, leave=False, disable=not progress) as bar:
-        while not converged and len(objectives) <= max_iter:
-            before, old_prior = state.parameters, prior
-            stepped = engine.advance(state, summaries, update(before, summaries, prior))
-            for proposed in anderson.proposals(proposed, stepped, summaries):  # noqa: B020
-                state, summaries = engine.summarise(proposed)
-                prior = Prior(structure, strength, summaries)
-                # The priors' centres move with the parameters, so the step is judged under both and averaged.
-                gain = (
-                    sum(judge.log_density(state.parameters) - judge.log_density(before) for judge in (old_prior, prior))
-                    / 2
-                )
-                if (gain := gain + summaries.objective - objectives[-1]) >= -threshold / 10:
-                    break
-            if not np.isfinite(gain):
-                raise FloatingPointError("The fit diverged. Check the data for extreme values, or use fewer factors.")
-            gains.append(abs(gain))
-            objectives.append(summaries.objective)
-            converged = bool(len(gains) == PATIENCE and sum(gains) < threshold)
+        while not converged and len(gains) < max_iter:
+            gain = climb.step(rounding=negligible / 10)
+            if gain <= 0:
+                # At the optimum a step loses only by rounding.
+                converged = -gain < max(threshold, negligible)
+                break
+            gains.append(gain)
+            converged = len(gains) >= PATIENCE and sum(gains[-PATIENCE:]) < threshold
             bar.set_postfix_str(f"gain {gain:.3g}", refresh=False)
             bar.update()
-    return Solution(state, converged, objectives, summaries.donors.evidence.weight.sum(axis=0))
+
+    # The prior is known only up to a constant. Counting back from the end puts all steps on the final one's scale.
+    remaining = np.cumsum([0, *reversed(gains)])[::-1]
+    summaries = climb.point.summaries
+    return Solution(
+        state=climb.point.improved,
+        converged=bool(converged),
+        objectives=list(climb.objective - remaining),
+        log_likelihood=float(summaries.objective),
+        weight=summaries.donors.evidence.weight.sum(axis=0),
+    )
 
 
-class _Anderson:
-    """Combines recent steps so that their changes to the parameters cancel as far as they can.
+class _Climb:
+    """Parameter-expanded EM steps: extrapolated where that gains, and shortened where a whole one doesn't."""
 
-    The combination stays within a radius of the plain step, which shrinks whenever it is refused.
-    """
+    def __init__(self, engine: Engine, structure: Structure, start: State, strength: float) -> None:
+        self.engine = engine
+        self.update = Updater(engine.problem, structure)
+        self.point = _Point(start, *engine.summarise(start))
+        self.prior = Prior(structure, strength, self.point.summaries)
+        self.objective = self.point.objective(self.prior)
+        if not np.isfinite(self.objective):
+            raise FloatingPointError("The fit diverged. Check the data for extreme values, or use fewer factors.")
+        self.anderson = Anderson(self.point.summaries)
+        self.n_recentrings = 0
 
-    def __init__(self) -> None:
-        self.outputs: list[list[np.ndarray]] = []
-        self.ends, self.changes = _Differences(), _Differences()
-        self.metric: np.ndarray | None = None
-        self.radius = np.inf
+    def step(self, rounding: float) -> float:
+        """Move to a better point and return the gain. If there is none, stay, and return the plain step's loss."""
+        state, improved, summaries = self.point
+        stepped = self.engine.advance(improved, summaries, self.update(state.parameters, summaries, self.prior))
 
-    def proposals(self, state: State, stepped: State, summaries: Summaries) -> Iterator[State]:
-        """Yield states to try in turn. The last is the plain step."""
-        before, after = state.parameters.unconstrained(), stepped.parameters.unconstrained()
-        if self.metric is None:
-            self.metric = _metric(state.parameters, summaries)
-        start, end = (self.metric * np.concatenate([values.ravel() for values in point]) for point in (before, after))
-        change = end - start
-        self.outputs.append([*after, *stepped.means()])
-        self.ends.append(end)
-        self.changes.append(change)
-        self._keep(MEMORY)
-        if len(self.outputs) > 1:
-            weights, length = self._weights(change)
-            mixed = [reduce(np.add, map(np.multiply, weights, history)) for history in zip(*self.outputs, strict=True)]
-            self.radius = max(2 * length, self.radius if np.isfinite(self.radius) else 0)
-            yield stepped.moved_to(stepped.parameters.moved_to(mixed[: len(after)]), mixed[len(after) :])
-            self.radius = max(length / 4, float(np.linalg.norm(change)))
-            self._keep(2)
-        yield stepped
+        extrapolated = self.anderson.extrapolate(state, stepped)
+        if extrapolated is not None:
+            bounded = self.update.within_bounds(extrapolated.parameters)
+            gain = self._try(extrapolated.moved_to(bounded, extrapolated.means()))
+            if gain > 0:
+                return gain
+            self.anderson.refuse()
 
-    def _weights(self, change: np.ndarray) -> tuple[list[float], float]:
-        """Weigh the recent outputs, and say how far their mix is from the last."""
-        gram, overlap = self.changes.gram, [difference @ change for difference in self.changes.differences]
-        shares = np.linalg.solve(gram + np.diag(1e-9 * np.diag(gram) + 1e-300), overlap)
-        length = float(np.sqrt(np.abs(shares @ self.ends.gram @ shares)))
-        if length > self.radius:
-            shares, length = shares * self.radius / length, self.radius
-        return np.diff(shares, prepend=0, append=1).tolist(), length
+        plain_gain = self._try(stepped)
+        if plain_gain > -rounding:
+            return plain_gain
+        for shortened in _shortened(state, stepped):
+            gain = self._try(shortened)
+            if gain > 0:
+                return gain
+        return plain_gain
 
-    def _keep(self, n_steps: int) -> None:
-        del self.outputs[:-n_steps]
-        self.ends.keep(n_steps - 1)
-        self.changes.keep(n_steps - 1)
+    def _try(self, state: State) -> float:
+        """Find what a state would gain, and move there if it does."""
+        try:
+            with np.errstate(all="ignore"):
+                point = _Point(state, *self.engine.summarise(state))
+                objective = point.objective(self.prior)
+        except np.linalg.LinAlgError:
+            return -np.inf
+        if not np.isfinite(objective):
+            return -np.inf
+        gain = objective - self.objective
+        if gain > 0:
+            self.point = point
+            self.objective = objective
+            self._recentre()
+        return gain
 
-
-class _Differences:
-    """The differences between successive vectors, and their inner products."""
-
-    def __init__(self) -> None:
-        self.last: np.ndarray | None = None
-        self.differences: list[np.ndarray] = []
-        self.gram = np.zeros((0, 0))
-
-    def append(self, vector: np.ndarray) -> None:
-        if self.last is not None:
-            self.differences.append(vector - self.last)
-            self.gram = np.pad(self.gram, (0, 1))
-            self.gram[-1] = self.gram[:, -1] = [other @ self.differences[-1] for other in self.differences]
-        self.last = vector
-
-    def keep(self, n: int) -> None:
-        self.differences, self.gram = self.differences[-n:], self.gram[-n:, -n:]
+    def _recentre(self) -> None:
+        """Replace the prior's constants, if the start gave poor ones."""
+        if self.n_recentrings == MOST_RECENTRINGS:
+            return
+        fresh = Prior(self.prior.structure, self.prior.strength, self.point.summaries)
+        if self.prior.is_outdated_by(fresh, self.point.state.parameters):
+            self.prior = fresh
+            self.objective = self.point.objective(fresh)
+            self.n_recentrings += 1
 
 
-def _metric(parameters: Parameters, summaries: Summaries) -> np.ndarray:
-    """Weigh each coordinate by roughly the root of its information per cell."""
-    n_cells = summaries.donors.problem.n_cells
-    feature = np.sqrt(np.minimum(summaries.donors.evidence.weight.sum(axis=0) / n_cells, 4))
-    noise = np.sqrt(2 * summaries.slopes.dispersion_information / n_cells)
-    weights: list[np.ndarray | float] = [feature[:, None], feature[:, None], 1, 1, 1, 1, noise, 0.1, feature, feature]
-    pairs = zip(weights, parameters.unconstrained(), strict=True)
-    return np.concatenate([np.broadcast_to(weight, values.shape).ravel() for weight, values in pairs])
+def _shortened(state: State, stepped: State) -> Iterator[State]:
+    """Yield the points a half, a quarter and so on of the way."""
+    ends = [coordinates_of(state), coordinates_of(stepped)]
+    for share in 0.5 ** np.arange(1, MOST_HALVINGS + 1):
+        yield mix(stepped, ends, [1 - float(share), float(share)])

@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import structural_rank
 from .._util.grouping import mean_by
 from .._util.messages import listing
 from .design import Design
+from .levels import DONOR
 from .options import Options
 from .problem import Problem
 from .structure import Structure, count_pairs, noise_groups
@@ -100,15 +101,13 @@ def _check_levels(problem: Problem, design: Design, n_donor_factors: int) -> Non
     hierarchy = problem.hierarchy
     if n_donor_factors and not hierarchy.has_donors:
         raise ValueError("Donor factors need several donors with more than one cell each.")
-    if hierarchy.has_donors:
-        n_spare = _spare_units(problem, design, "donor", hierarchy.donor_of_cell, problem.of_donors)
+    for level, is_constant in zip(hierarchy.levels, problem.columns_of_levels, strict=True):
+        n_spare = _spare_units(problem, design, level.name, hierarchy.unit_of_cell(level), is_constant)
         most = min(n_spare - 1, (problem.n_features - 1) // 2)
-        if n_donor_factors > most:
+        if level.name == DONOR and n_donor_factors > most:
             raise ValueError(
                 f"These donors and features can identify at most {most} donor factors, not {n_donor_factors}."
             )
-    if hierarchy.has_samples:
-        _spare_units(problem, design, "sample", hierarchy.sample_of_cell, problem.of_samples)
 
 
 def _spare_units(

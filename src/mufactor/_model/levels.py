@@ -1,4 +1,4 @@
-"""Which sample each cell comes from, and which donor each sample."""
+"""The levels of random effects. Each puts the samples into units, which share an effect."""
 
 from __future__ import annotations
 
@@ -13,61 +13,124 @@ from .._util.grouping import cross
 from .._util.labels import complete_labels
 from .._util.messages import logger
 
+DONOR = "donor"
+SAMPLE = "sample"
+
 
 @dataclass(frozen=True)
-class Hierarchy:
-    """Cells in samples in donors. A level that the model lacks is a placeholder with empty labels.
+class Level:
+    """Each unit has an effect u on the scores, and an offset b on each feature."""
 
-    Without samples each donor has one, and without donors each sample is its own donor.
+    name: str
+    unit_of_sample: np.ndarray
+    """(samples,)."""
+    labels: np.ndarray
+    """(units,). Samples' labels are unique only within a donor."""
+
+    @property
+    def n_units(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def first_sample(self) -> np.ndarray:
+        """One sample of each unit."""
+        return np.unique(self.unit_of_sample, return_index=True)[1]
+
+    def kernel(self, samples: np.ndarray) -> np.ndarray:
+        """Give the correlation between the effects of some samples: (..., n) to (..., n, n)."""
+        units = self.unit_of_sample[samples]
+        return (units[..., :, None] == units[..., None, :]).astype(float)
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """Samples and their levels. A sample is a set of cells that share all their random effects.
+
+    Without a level of samples each donor is one sample, and without donors each sample counts as its own donor.
     """
 
-    sample_of_cell: np.ndarray
-    """(cells,)."""
-    donor_of_sample: np.ndarray
-    """(samples,), in increasing order."""
-    donor_labels: np.ndarray
-    """(donors,)."""
-    sample_labels: np.ndarray
-    """(samples,). They are unique only within a donor."""
-    has_donors: bool
-    has_samples: bool
+    levels: tuple[Level, ...]
+    """From the coarsest to the finest. Whatever belongs to levels is listed in this order."""
+    sample_sizes: np.ndarray
+
+    @property
+    def level_names(self) -> list[str]:
+        return [level.name for level in self.levels]
+
+    @property
+    def has_donors(self) -> bool:
+        return DONOR in self.level_names
+
+    @property
+    def has_samples(self) -> bool:
+        return SAMPLE in self.level_names
 
     @property
     def n_samples(self) -> int:
-        return len(self.donor_of_sample)
+        return len(self.sample_sizes)
 
     @property
     def n_donors(self) -> int:
-        return len(self.donor_labels)
+        return self.level(DONOR).n_units
+
+    @property
+    def donor_of_sample(self) -> np.ndarray:
+        """(samples,), in increasing order."""
+        return self.level(DONOR).unit_of_sample
+
+    @property
+    def donor_labels(self) -> np.ndarray:
+        return self.level(DONOR).labels
+
+    @property
+    def sample_labels(self) -> np.ndarray:
+        return self.level(SAMPLE).labels
+
+    def level(self, name: str) -> Level:
+        """Find a level. For one that the model lacks, each sample is a unit with an empty label."""
+        if name in self.level_names:
+            return self.levels[self.level_names.index(name)]
+        return Level(name, np.arange(self.n_samples), np.full(self.n_samples, "", dtype=object))
+
+    def of_level(self, name: str, of_levels: np.ndarray) -> np.ndarray:
+        """Pick one level's values from (levels, ...). They are zero for a level that the model lacks."""
+        return of_levels[[level.name == name for level in self.levels]].sum(axis=0)
+
+    def unit_names(self, name: str) -> pd.Index:
+        """Name a level's units in a way that other data can be matched with."""
+        if name == SAMPLE:
+            return pd.MultiIndex.from_arrays([self.donor_labels[self.donor_of_sample], self.sample_labels])
+        return pd.Index(self.level(name).labels)
+
+
+@dataclass(frozen=True)
+class Hierarchy(Nesting):
+    """Cells in samples, and samples in the units of each level."""
+
+    sample_of_cell: np.ndarray
+    """(cells,)."""
 
     @cached_property
     def donor_of_cell(self) -> np.ndarray:
         return self.donor_of_sample[self.sample_of_cell]
 
-    @cached_property
-    def sample_sizes(self) -> np.ndarray:
-        return np.bincount(self.sample_of_cell, minlength=self.n_samples)
+    def unit_of_cell(self, level: Level) -> np.ndarray:
+        return level.unit_of_sample[self.sample_of_cell]
 
     @classmethod
     def build(cls, n_cells: int, donors: Any = None, samples: Any = None) -> Hierarchy:
         """Nest the labels. The same sample label in two donors means two samples."""
-        cell_donors = _read_level(donors, n_cells, "donor")
-        cell_samples = _read_level(samples, n_cells, "sample")
+        cell_donors = _read_level(donors, n_cells, DONOR)
+        cell_samples = _read_level(samples, n_cells, SAMPLE)
         nested = cross(cell_donors.codes, cell_samples.codes)
-        if donors is None:
-            donor_of_sample = np.arange(len(nested.first_row))
-            donor_labels = np.full(len(donor_of_sample), "", dtype=object)
-        else:
+        levels = []
+        if donors is not None:
             donor_of_sample = cell_donors.codes[nested.first_row].astype(np.intp)
-            donor_labels = cell_donors.categories.to_numpy(dtype=object)
-        return cls(
-            sample_of_cell=nested.of_row,
-            donor_of_sample=donor_of_sample,
-            donor_labels=donor_labels,
-            sample_labels=np.asarray(cell_samples[nested.first_row], dtype=object),
-            has_donors=donors is not None,
-            has_samples=samples is not None,
-        )
+            levels.append(Level(DONOR, donor_of_sample, cell_donors.categories.to_numpy(dtype=object)))
+        if samples is not None:
+            labels = np.asarray(cell_samples[nested.first_row], dtype=object)
+            levels.append(Level(SAMPLE, np.arange(len(labels)), labels))
+        return cls(levels=tuple(levels), sample_sizes=nested.sizes, sample_of_cell=nested.of_row)
 
     @classmethod
     def identified(cls, n_cells: int, donors: Any = None, samples: Any = None) -> Hierarchy:

@@ -81,12 +81,12 @@ class Modality(NamedTuple):
 class KnownEffects(NamedTuple):
     """Effects of donors and samples that an earlier fit has seen, which inference holds fixed."""
 
-    donor_is_known: np.ndarray
-    sample_is_known: np.ndarray
+    is_known: np.ndarray
+    """Whether each sample's unit has been seen, (levels, samples)."""
     location: np.ndarray
-    """The known part of each sample's `u_j + u_s`, (samples, L)."""
+    """The known part of each sample's u, summed over levels, (samples, L)."""
     offsets: np.ndarray
-    """The known part of each sample's `b_j + b_s`, (samples, p)."""
+    """The known part of each sample's b, summed over levels, (samples, p)."""
     eta_variance: np.ndarray
     """What their uncertainty adds to the variance of η, (samples, p)."""
 
@@ -152,6 +152,14 @@ class Problem:
     def has_variance(self) -> np.ndarray:
         """Which features' dispersion is a variance ψ."""
         return self.by_feature(lambda family: family.dispersion_is_variance)
+
+    @cached_property
+    def columns_of_levels(self) -> list[np.ndarray]:
+        """Which design columns are constant within the units of each level."""
+        hierarchy = self.hierarchy
+        return [
+            constant_within(hierarchy.unit_of_cell(level), self.design, level.n_units) for level in hierarchy.levels
+        ]
 
     @cached_property
     def of_donors(self) -> np.ndarray:

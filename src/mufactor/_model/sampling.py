@@ -18,14 +18,14 @@ def draw_latent(
 
     Donor factors are columns of z that vary between donors only, so the offsets leave out their `Γ Γ'`.
     """
-    u_donor = _correlated(hierarchy.n_donors, parameters.donor_covariance, rng)  # N(0, Σ_donor)
-    u_sample = _correlated(hierarchy.n_samples, parameters.sample_covariance, rng)  # N(0, Σ_sample)
-    b_donor = _independent(hierarchy.n_donors, parameters.donor_variance, rng)  # N(0, diag τ²)
-    b_sample = _independent(hierarchy.n_samples, parameters.sample_variance, rng)  # N(0, diag ω²)
+    n_features, n_latent = parameters.loadings.shape
+    u = np.zeros((hierarchy.n_samples, n_latent))
+    for level, covariance in zip(hierarchy.levels, parameters.level_covariances, strict=True):
+        u += _correlated(level.n_units, covariance, rng)[level.unit_of_sample]  # N(0, Σ)
+    b = np.zeros((hierarchy.n_samples, n_features))
+    for level, variance in zip(hierarchy.levels, parameters.offset_variances, strict=True):
+        b += _independent(level.n_units, variance, rng)[level.unit_of_sample]  # N(0, diag τ²)
     zeta = _correlated(len(design), parameters.cell_covariance, rng)  # N(0, Φ)
-
-    u = u_donor[hierarchy.donor_of_sample] + u_sample
-    b = b_donor[hierarchy.donor_of_sample] + b_sample
     z = design @ parameters.latent_coefficients.T + u[hierarchy.sample_of_cell] + zeta
     return z, b
 

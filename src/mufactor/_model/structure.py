@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from .design import LATENT, Design
+from .levels import DONOR, Level
 from .problem import Problem
 
 MAX_LINKS = 200
@@ -89,14 +90,20 @@ class Structure:
             noise_groups=noise_groups(problem, noise),
         )
 
-    def fixed_effects(self, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-        """Count each feature's slopes that are estimated from the donors' means, and from the samples'."""
+    def factors_of_level(self, level: Level) -> slice:
+        """Find the latent columns that vary only between this level's units."""
+        return self.donor_factors if level.name == DONOR else slice(0, 0)
+
+    def fixed_effects(self, problem: Problem) -> list[np.ndarray]:
+        """Count each feature's slopes that are estimated from the means of each level's units."""
         design_mask = self.slope_mask[:, : len(self.latent_columns)]
-        donor_columns = problem.of_donors & problem.hierarchy.has_donors
-        sample_columns = problem.of_samples & ~donor_columns
-        of_donors = design_mask[:, donor_columns].sum(axis=1) + self.n_donor_factors
-        of_samples = design_mask[:, sample_columns].sum(axis=1)
-        return of_donors, of_samples
+        of_coarser = np.zeros(len(self.latent_columns), dtype=bool)
+        counts = []
+        for level, columns in zip(problem.hierarchy.levels, problem.columns_of_levels, strict=True):
+            factors = self.factors_of_level(level)
+            counts.append(design_mask[:, columns & ~of_coarser].sum(axis=1) + factors.stop - factors.start)
+            of_coarser |= columns
+        return counts
 
     def count_parameters(self, problem: Problem, n_pairs: int) -> int:
         """Count the free parameters of a Gaussian model, less those that rotation leaves undetermined.
@@ -109,7 +116,7 @@ class Structure:
         n_correlations = count_pairs(self.n_programs)
 
         # A level has a variance for each feature, and a covariance of the factors.
-        n_levels = int(problem.hierarchy.has_donors) + int(problem.hierarchy.has_samples)
+        n_levels = len(problem.hierarchy.levels)
         n_of_levels = n_levels * (problem.n_features + count_pairs(self.n_factors + 1))
 
         n_rotations = count_pairs(self.n_free) + count_pairs(self.n_donor_factors)

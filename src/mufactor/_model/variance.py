@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from .levels import DONOR, SAMPLE
 from .parameters import Parameters
 from .problem import Problem
 from .structure import Structure
@@ -54,8 +55,10 @@ def components(
     donor_loadings = parameters.loadings[:, structure.donor_factors]  # Γ
     link_loadings = parameters.loadings[:, structure.links]
     phi = parameters.cell_covariance[factors, factors]
-    sigma_sample = parameters.sample_covariance[factors, factors]
-    sigma_donor = parameters.donor_covariance[factors, factors]
+
+    def of_level(name: str) -> np.ndarray:
+        sigma = problem.hierarchy.of_level(name, parameters.level_covariances)[factors, factors]
+        return _quadratic(loadings, sigma) + problem.hierarchy.of_level(name, parameters.offset_variances)
 
     # w and x are columns of one design, so both kinds of covariate are slopes on it.
     direct = parameters.coefficients  # C
@@ -67,8 +70,8 @@ def components(
         "shared": _quadratic(loadings, phi - np.eye(len(phi))) + 2 * design.between(direct, through_factors),
         "covariates": design.between(direct, direct),
         "latent_covariates": design.between(through_factors, through_factors),
-        "samples": _quadratic(loadings, sigma_sample) + parameters.sample_variance,
-        "donors": _quadratic(loadings, sigma_donor) + parameters.donor_variance,
+        "samples": of_level(SAMPLE),
+        "donors": of_level(DONOR),
         "residual": _noise(problem, parameters, weight) + (link_loadings**2).sum(axis=1),
     }
     return of_factors, of_terms

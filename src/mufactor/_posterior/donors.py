@@ -1,15 +1,14 @@
-"""The joint Gaussian posterior of each donor's effects and those of its samples.
+"""The joint Gaussian posterior of the random effects, for each cluster of samples.
 
 Either engine reduces a sample to a weighted mean of each feature:
 
-    response = ν + C x + Λ f + offset + noise of variance 1 / weight
+    response = ν + C x + Λ f + offsets + noise of variance 1 / weight
 
-Here f is the mean score of the cells in the feature's channel, with the prior `B x + u_j + u_s + cell mean`.
-The offsets `b_j + b_s` are integrated out feature by feature, which leaves one small dense problem in the f of
-each donor. No prior covariance is inverted, so any of them may be singular.
+Here f is the mean score of the cells in the feature's channel, with the prior `B x + Σ u + cell mean`.
+The offsets are integrated out feature by feature, which leaves one small dense problem in the f of each cluster.
+No prior covariance is inverted, so any of them may be singular.
 
-Shapes are in J donors, S samples, M channels, L latent columns and p features. A *pair* is two samples of one
-donor, or a sample with itself.
+Shapes are in S samples, M channels, L latent columns and p features, and in a batch's B clusters of n samples.
 """
 
 from __future__ import annotations
@@ -23,11 +22,9 @@ import numpy as np
 from .._model.parameters import Parameters
 from .._model.problem import Problem
 from .._util import linalg, parallel
-from .._util.grouping import sum_by
-from .offsets import Offsets
+from .clusters import Batch, Clusters
+from .offsets import BatchOffsets, Offsets, diagonal, transposed
 
-BATCH_ENTRIES = 2**16
-"""About how many entries the matrices of one batch of donors hold."""
 THREADED_ENTRIES = 2**15
 """Smaller problems are solved before threads would have started."""
 
@@ -48,23 +45,26 @@ class SampleMeans(NamedTuple):
     """Its covariance, (S, M L, M L)."""
 
 
-class Batch(NamedTuple):
-    """Donors with equally many samples, solved together."""
+class ResidualSquares(NamedTuple):
+    """Squares of the whitened residuals. A variance is at its best where the observed equal the expected."""
 
-    donors: np.ndarray
-    samples: np.ndarray
-    """(donors, samples of each)."""
-    pairs: np.ndarray
-    """(donors, pairs of each), in the order of a packed triangle."""
+    observed: np.ndarray
+    """Their expectation given the data."""
+    expected: np.ndarray
+    """Their expectation under the model."""
 
 
-class FittedSpread(NamedTuple):
-    """Posterior variances of `λ'f`."""
+class OffsetEvidence(NamedTuple):
+    """What the samples' means say about the variances of noise and offsets."""
 
-    of_samples: np.ndarray
-    """Of each sample's, less its donor's offset, (S, p)."""
-    of_donors: np.ndarray
-    """Of each donor's weighted sum, (J, p)."""
+    of_samples: ResidualSquares
+    """(S, p)."""
+    of_levels: ResidualSquares
+    """Of the units' summed residuals, (levels, p)."""
+    information: np.ndarray
+    """Twice the Fisher information of each τ², (levels, p)."""
+    unit_precision: np.ndarray
+    """The precision of the mean residual of each sample's unit, (levels, S, p)."""
 
 
 class DonorPosterior:
@@ -74,70 +74,73 @@ class DonorPosterior:
         self.problem = problem
         self.parameters = parameters
         self.evidence = evidence
-        self.offsets = Offsets(problem, parameters, evidence.weight)
-        self._pair_samples()
+        clusters = Clusters(problem, pair_size=max(evidence.cell_covariance[0].size, problem.n_features))
+        self.batches = clusters.batches
+        self.first = clusters.first
+        self.second = clusters.second
+        self.offsets = Offsets(self.batches, parameters.offset_variances, evidence.weight)
+        self.pair_precision = self._pair_precision()
+        """Between a pair's responses, with the offsets integrated out, (pairs, p)."""
+        self._loadings = [
+            linalg.RowProducts(parameters.loadings[modality.features], n_uses=len(self.first))
+            for modality in problem.modalities
+        ]
         self._infer_mean_scores()
-        self._infer_locations()
+        self.level_locations = self._level_locations()
+        """The u of each sample's unit, (levels, S, L)."""
 
     @property
     def location(self) -> np.ndarray:
-        """`u_j + u_s` for each sample, (S, L)."""
-        return self.known_location + self.donor_location[self.offsets.donor] + self.sample_location
+        """The sum of each sample's u, (S, L)."""
+        return self.known_location + self.level_locations.sum(axis=0)
 
     @property
     def sample_offsets(self) -> np.ndarray:
-        """`b_j + b_s` for each sample, without the donor factors' share, (S, p)."""
+        """The sum of each sample's b, without the donor factors' share, (S, p)."""
         offsets = self.offsets.of_samples(self.residual)
         if self.problem.known is not None:
             offsets += self.problem.known.offsets
         return offsets
 
+    @property
+    def squared_residuals(self) -> ResidualSquares:
+        return self.offset_evidence.of_samples
+
+    @cached_property
+    def offset_evidence(self) -> OffsetEvidence:
+        of_samples = ResidualSquares(np.empty(self.residual.shape), np.empty(self.residual.shape))
+        observed, expected, information = np.zeros((3, *self.parameters.offset_variances.shape))
+        unit_precision = np.empty((len(observed), *self.residual.shape))
+        for part, uncertainty in self._fitted_uncertainty():
+            samples = part.batch.samples
+            whitened = part.whiten(self.residual[samples])
+            squares = part.whiten(transposed(part.whiten(uncertainty)))
+            squares += whitened * transposed(whitened[None])
+            precision = part.precision()
+            of_samples.observed[samples] = diagonal(squares)
+            of_samples.expected[samples] = diagonal(precision)
+            for level, kernel in enumerate(part.batch.kernels):
+                summed = kernel @ precision
+                observed[level] += np.einsum("bst,tbsp->p", kernel, squares)
+                expected[level] += np.einsum("sbsp->p", summed)
+                information[level] += np.einsum("tbsp,sbtp->p", summed, summed)
+                unit_precision[level, samples] = np.einsum("bst,tbsp->bsp", kernel, summed)
+        return OffsetEvidence(of_samples, ResidualSquares(observed, expected), information, unit_precision)
+
     def location_covariance(self, batch: Batch) -> np.ndarray:
-        """Prior covariance of `u_j + u_s` between a donor's samples, (donors, samples, samples, L, L)."""
-        free_donors = self.offsets.free_donors[batch.donors]
-        free_samples = self.offsets.free_samples[batch.samples]
-        on_diagonal = free_samples[:, :, None] * np.eye(batch.samples.shape[1])
-        of_donor = free_donors[:, None, None, None, None] * self.parameters.donor_covariance
-        of_sample = on_diagonal[..., None, None] * self.parameters.sample_covariance
-        return of_donor + of_sample
-
-    @cached_property
-    def squared_residuals(self) -> tuple[np.ndarray, np.ndarray]:
-        """The expected squares of the samples' whitened residuals: given the data, and under the model, (S, p)."""
-        whitened = self.offsets.whiten(self.residual)
-        observed = whitened**2 + self.offsets.weight**2 * self.fitted_spread.of_samples
-        expected = self.pair_precision[self.on_diagonal]
-        return observed, expected
-
-    @cached_property
-    def fitted_spread(self) -> FittedSpread:
-        offsets = self.offsets
-        n_samples = len(offsets.donor)
-        of_pairs = np.empty(self.pair_precision.shape)
-        for features, channel, loadings in self._each_modality():
-            of_pairs[:, features] = loadings.forms(self.pair_covariance[:, channel])
-        variance = of_pairs[self.on_diagonal]
-        if len(of_pairs) == n_samples:  # Each donor has one sample.
-            return FittedSpread(of_samples=variance * offsets.donor_kept**2, of_donors=variance * offsets.weight**2)
-
-        # Each sample's covariance with its donor's weighted sum. Both sums count a sample's pair with itself.
-        with_sum = sum_by(self.first, of_pairs * offsets.weight[self.second], n_samples)
-        with_sum += sum_by(self.second, of_pairs * offsets.weight[self.first], n_samples) - variance * offsets.weight
-        of_donors = offsets.by_donor(with_sum * offsets.weight)
-        shrink = offsets.shrink[offsets.donor]
-        of_samples = variance + shrink * (shrink * of_donors[offsets.donor] - 2 * with_sum)
-        return FittedSpread(of_samples=np.maximum(of_samples, 0), of_donors=of_donors)
+        """Find the prior covariance between the locations of a cluster's samples, (B, n, n, L, L)."""
+        return np.tensordot(batch.kernels, self.parameters.level_covariances, axes=(0, 0))
 
     def eta_variance(self, cell_mean_covariance: np.ndarray) -> np.ndarray:
         """Find what uncertainty about a sample's effects adds to the variance of its cells' η, (S, p).
 
         `cell_mean_covariance` is that of the channel means of ζ with those effects known, (S, M L, M L).
         """
-        offsets = self.offsets
         n_samples, n_channels, n_latent = self.mean.shape
-        # That of the offsets given f, then that of f, less the part of f that is the cells' own.
-        variance = offsets.kept * (offsets.sample_variance + offsets.kept * offsets.shrink[offsets.donor])
-        variance += offsets.kept**2 * self.fitted_spread.of_samples
+        variance = np.empty(self.residual.shape)
+        for part, uncertainty in self._fitted_uncertainty():
+            variance[part.batch.samples] = part.error_variance(uncertainty)
+        # Part of the uncertainty about f is the cells' own.
         by_channel = cell_mean_covariance.reshape(n_samples, n_channels, n_latent, n_channels, n_latent)
         for features, channel, loadings in self._each_modality():
             variance[:, features] -= loadings.forms(by_channel[:, channel, :, channel])
@@ -146,22 +149,25 @@ class DonorPosterior:
             variance += self.problem.known.eta_variance
         return variance
 
-    def _pair_samples(self) -> None:
-        """List the pairs, and find the precision between their responses with the offsets integrated out."""
-        offsets = self.offsets
-        self.batches = _batches(offsets.donor, size_of_sample=self.evidence.cell_covariance.shape[-1])
-        self.first, self.second = _samples_of_pairs(self.batches)
-        self.on_diagonal = np.flatnonzero(self.first == self.second)
+    def _fitted_uncertainty(self) -> Iterator[tuple[BatchOffsets, np.ndarray]]:
+        """Yield each batch's offsets, and the posterior covariance of its samples' `λ'f`, (n, B, n, p)."""
+        for part in self.offsets.parts:
+            pairs = part.batch.pairs[:, linalg.positions(part.batch.samples.shape[1])]
+            yield part, self._pair_uncertainty[pairs.transpose(1, 0, 2)]
 
-        self.pair_precision = offsets.weight[self.first] * offsets.weight[self.second]
-        """(pairs, p)."""
-        self.pair_precision *= -offsets.shrink[offsets.donor[self.first]]
-        self.pair_precision[self.on_diagonal] += offsets.weight
+    @cached_property
+    def _pair_uncertainty(self) -> np.ndarray:
+        uncertainty = np.empty(self.pair_precision.shape)
+        for features, channel, loadings in self._each_modality():
+            uncertainty[:, features] = loadings.forms(self.pair_covariance[:, channel])
+        return uncertainty
 
-        self._loadings = [
-            linalg.RowProducts(self.parameters.loadings[modality.features], n_uses=len(self.first))
-            for modality in self.problem.modalities
-        ]
+    def _pair_precision(self) -> np.ndarray:
+        precision = np.empty((len(self.first), self.problem.n_features))
+        for part in self.offsets.parts:
+            rows, columns = linalg.triangle(part.batch.samples.shape[1])
+            precision[part.batch.pairs.T] = part.precision()[rows, :, columns]
+        return precision
 
     def _infer_mean_scores(self) -> None:
         """Find the posterior of f."""
@@ -176,8 +182,7 @@ class DonorPosterior:
 
         whitened = self.offsets.whiten(prior_residual)
         gradient, precision = self._information(whitened)
-        log_det = self._solve(gradient, precision)
-        log_det -= np.log(self.offsets.kept).sum() + np.log(self.offsets.donor_kept).sum()
+        log_det = self._solve(gradient, precision) + self.offsets.log_det
         squares = np.vdot(whitened, prior_residual) - np.vdot(gradient, self.shift)
 
         self.mean = prior_mean + self.shift
@@ -187,14 +192,13 @@ class DonorPosterior:
         self.log_evidence = -0.5 * (squares + log_det)
         """The responses' log density, less the normalising constant of the noise."""
 
-    def _infer_locations(self) -> None:
-        offsets = self.offsets
-        sample_pull = self.pull.sum(axis=1)
-        donor_pull = offsets.by_donor(sample_pull)
-        self.donor_location = offsets.free_donors[:, None] * donor_pull @ self.parameters.donor_covariance
-        """u_j, (J, L)."""
-        self.sample_location = offsets.free_samples[:, None] * sample_pull @ self.parameters.sample_covariance
-        """u_s, (S, L)."""
+    def _level_locations(self) -> np.ndarray:
+        pull = self.pull.sum(axis=1)
+        covariances = self.parameters.level_covariances
+        unit_pull = np.empty((len(covariances), *pull.shape))
+        for batch in self.batches:
+            unit_pull[:, batch.samples] = batch.kernels @ pull[batch.samples]
+        return unit_pull @ covariances
 
     def _each_modality(self) -> Iterator[tuple[slice, int, linalg.RowProducts]]:
         """Yield each modality's features, its channel and its loadings."""
@@ -224,7 +228,7 @@ class DonorPosterior:
         """Find `pull` and the curvature, the slope and minus the Hessian of the log evidence in f's prior mean.
 
         Anything with prior covariance Z with f then moves by `Z pull`, and loses covariance `Z curvature Z'`.
-        Returns the log-determinant of all donors' systems.
+        Returns the log-determinant of all clusters' systems.
         """
         self.pull = np.empty_like(gradient)
         """(S, M, L)."""
@@ -234,44 +238,48 @@ class DonorPosterior:
         """The posterior covariance between a pair's f in each channel, (pairs, M, L, L)."""
         self.sample_curvature = np.empty_like(self.evidence.cell_covariance)
         """Each sample's block of the curvature, (S, M L, M L)."""
-        log_det, self.donor_curvature, self.curvatures = parallel.total(
+        log_det, level_curvatures, self.curvatures = parallel.total(
             partial(self._solve_batch, gradient, precision), self.batches, worthwhile=precision.size > THREADED_ENTRIES
         )
+        self.level_curvatures: np.ndarray = level_curvatures
+        """The curvature in a unit's u, summed over each level's units, (levels, L, L)."""
         return log_det
 
     def _solve_batch(
         self, gradient: np.ndarray, precision: np.ndarray, batch: Batch
     ) -> tuple[float, np.ndarray, list[np.ndarray]]:
-        """Fill in these donors' rows. Return their log-determinant, and their curvature both folded and whole."""
-        n_donors, n_samples = batch.samples.shape
+        """Fill in these clusters' rows. Return their log-determinant, and their curvature by level and whole."""
+        n_clusters, n_samples = batch.samples.shape
         _, n_channels, n_latent = gradient.shape
         shape = (n_samples, n_channels, n_latent)
         size = n_samples * n_channels * n_latent
-        prior_covariance = self._prior_covariance(batch).reshape(n_donors, size, size)
-        data_precision = _between_samples(precision, batch).reshape(n_donors, size, size)
+        prior_covariance = self._prior_covariance(batch).reshape(n_clusters, size, size)
+        data_precision = _between_samples(precision, batch).reshape(n_clusters, size, size)
 
         system = data_precision @ prior_covariance + np.eye(size)
         gain = np.linalg.inv(system)
-        pull = gain @ gradient[batch.samples].reshape(n_donors, size, 1)
-        self.pull[batch.samples] = pull.reshape(n_donors, *shape)
-        self.shift[batch.samples] = (prior_covariance @ pull).reshape(n_donors, *shape)
+        pull = gain @ gradient[batch.samples].reshape(n_clusters, size, 1)
+        self.pull[batch.samples] = pull.reshape(n_clusters, *shape)
+        self.shift[batch.samples] = (prior_covariance @ pull).reshape(n_clusters, *shape)
 
-        covariance = _same_channel((prior_covariance @ gain).reshape(n_donors, *shape, *shape))
+        covariance = _same_channel((prior_covariance @ gain).reshape(n_clusters, *shape, *shape))
         first, second = linalg.triangle(n_samples)
         self.pair_covariance[batch.pairs] = linalg.symmetric(covariance[:, first, second])
 
         curvature = linalg.symmetric(gain @ data_precision)
-        by_sample = curvature.reshape(n_donors, n_samples, -1, n_samples, n_channels * n_latent)
+        by_sample = curvature.reshape(n_clusters, n_samples, -1, n_samples, n_channels * n_latent)
         self.sample_curvature[batch.samples] = same_sample(by_sample)
 
+        between_samples = curvature.reshape(n_clusters, *shape, *shape).sum(axis=(2, 5))
+        of_levels = np.einsum("vbst,bsktl->vkl", batch.kernels, between_samples)
         _, log_dets = np.linalg.slogdet(system)
-        return float(log_dets.sum()), fold_blocks(curvature, n_latent), [curvature]
+        return float(log_dets.sum()), of_levels, [curvature]
 
     def _prior_covariance(self, batch: Batch) -> np.ndarray:
-        """Find the prior covariance of each donor's f, (donors, samples, M, L, samples, M, L)."""
-        n_donors, n_samples = batch.samples.shape
+        """Find the prior covariance of each cluster's f, (B, n, M, L, n, M, L)."""
+        n_clusters, n_samples = batch.samples.shape
         shape = (n_samples, *self.evidence.cell_mean.shape[1:])
-        covariance = np.empty((n_donors, *shape, *shape))
+        covariance = np.empty((n_clusters, *shape, *shape))
         # All channels of a sample share its location, and only its own cells add to that.
         location = self.location_covariance(batch).transpose(0, 1, 3, 2, 4)
         covariance[...] = location[:, :, None, :, :, None, :]
@@ -280,57 +288,20 @@ class DonorPosterior:
         return covariance
 
 
-def fold_blocks(matrices: np.ndarray, size: int) -> np.ndarray:
-    """Add up all the square blocks of this size in a stack of matrices."""
-    n_blocks = matrices.shape[-1] // size
-    return matrices.sum(axis=0).reshape(n_blocks, size, n_blocks, size).sum(axis=(0, 2))
-
-
 def same_sample(matrices: np.ndarray) -> np.ndarray:
-    """View the blocks of (donors, samples, a, samples, b) that lie within a sample, as (donors, samples, a, b)."""
+    """View the blocks of (B, n, a, n, b) that lie within a sample, as (B, n, a, b)."""
     return np.einsum("bsisj->bsij", matrices)
 
 
 def _same_channel(matrices: np.ndarray) -> np.ndarray:
-    """View the blocks of a covariance of f that lie within a channel, as (donors, samples, samples, M, L, L)."""
+    """View the blocks of a covariance of f that lie within a channel, as (B, n, n, M, L, L)."""
     return np.einsum("bsmktml->bstmkl", matrices)
 
 
 def _between_samples(of_pairs: np.ndarray, batch: Batch) -> np.ndarray:
-    """Spread (pairs, M, L, L) over (donors, samples, M, L, samples, M, L). Different channels get zero."""
-    n_donors, n_samples = batch.samples.shape
+    """Spread (pairs, M, L, L) over (B, n, M, L, n, M, L). Different channels get zero."""
+    n_clusters, n_samples = batch.samples.shape
     shape = (n_samples, *of_pairs.shape[1:3])
-    matrices = np.zeros((n_donors, *shape, *shape))
+    matrices = np.zeros((n_clusters, *shape, *shape))
     _same_channel(matrices)[...] = of_pairs[batch.pairs[:, linalg.positions(n_samples)]]
     return matrices
-
-
-def _batches(donor_of_sample: np.ndarray, size_of_sample: int) -> list[Batch]:
-    """Batch the donors, and number their pairs. Samples are in their donors' order."""
-    sample_counts = np.bincount(donor_of_sample)
-    sample_starts = np.cumsum(sample_counts) - sample_counts
-    pair_counts = sample_counts * (sample_counts + 1) // 2
-    pair_starts = np.cumsum(pair_counts) - pair_counts
-    batches = []
-    for n_samples in np.unique(sample_counts).tolist():
-        alike = np.flatnonzero(sample_counts == n_samples)
-        n_pairs = n_samples * (n_samples + 1) // 2
-        n_entries = len(alike) * (n_samples * size_of_sample) ** 2
-        n_batches = min(1 + n_entries // BATCH_ENTRIES, len(alike))
-        for donors in np.array_split(alike, n_batches):
-            samples = sample_starts[donors, None] + np.arange(n_samples)
-            pairs = pair_starts[donors, None] + np.arange(n_pairs)
-            batches.append(Batch(donors, samples, pairs))
-    return batches
-
-
-def _samples_of_pairs(batches: list[Batch]) -> tuple[np.ndarray, np.ndarray]:
-    """Find the first and the second sample of each pair."""
-    n_pairs = sum(batch.pairs.size for batch in batches)
-    first = np.empty(n_pairs, dtype=np.intp)
-    second = np.empty(n_pairs, dtype=np.intp)
-    for batch in batches:
-        rows, columns = linalg.triangle(batch.samples.shape[1])
-        first[batch.pairs] = batch.samples[:, rows]
-        second[batch.pairs] = batch.samples[:, columns]
-    return first, second

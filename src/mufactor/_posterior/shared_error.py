@@ -1,6 +1,6 @@
 """The part of the scores' uncertainty that the cells of a donor share.
 
-A cell's error is its own independent part, plus a linear function of `h = (u_j + u_s, ξ)`, where ξ carries
+A cell's error is its own independent part, plus a linear function of `h = (Σ u, ξ)`, where ξ carries
 the uncertainty of its sample's offsets on each channel. It doesn't shrink as the donor gains cells.
 
 Shapes are in J donors, S samples, G groups of cells, M channels and L latent columns. h has H = (1 + M) L entries.
@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util import linalg
-from .donors import Batch, DonorPosterior, same_sample
+from .clusters import Batch
+from .donors import DonorPosterior, same_sample
 
 
 class Coupling(NamedTuple):
@@ -69,26 +70,30 @@ class SharedError:
 
     def covariances(self) -> SharedCovariances:
         hierarchy = self.donors.problem.hierarchy
+        donor_of_sample = hierarchy.donor_of_sample
         group_sizes = np.bincount(self.coupling.group_of_cell)
         n_latent = self.coupling.covariance.shape[-1]
         of_groups = np.empty((len(group_sizes), n_latent, n_latent))
         of_donors = np.empty((hierarchy.n_donors, n_latent, n_latent))
-        for donor, samples, joint in self._each_donor():
+        for samples, joint in self._each_cluster():
             summed_effects = []
             for position, sample in enumerate(samples):
                 groups, effect = self._effect(sample)
                 of_groups[groups] = effect @ joint[position, :, position] @ effect.mT
                 summed_effects.append(np.tensordot(group_sizes[groups], effect, axes=1))
-            mean_effect = np.hstack(summed_effects) / hierarchy.sample_sizes[samples].sum()
-            size = mean_effect.shape[1]
-            of_donors[donor] = mean_effect @ joint.reshape(size, size) @ mean_effect.T
+            size = joint.shape[0] * joint.shape[1]
+            for donor in np.unique(donor_of_sample[samples]):
+                is_member = donor_of_sample[samples] == donor
+                shares = is_member / hierarchy.sample_sizes[samples[is_member]].sum()
+                mean_effect = np.hstack(list(shares[:, None, None] * summed_effects))
+                of_donors[donor] = mean_effect @ joint.reshape(size, size) @ mean_effect.T
         return SharedCovariances(of_groups, of_donors)
 
     def draw(self, n_draws: int, rng: np.random.Generator) -> np.ndarray:
         """Draw every group's shared error, (draws, G, L)."""
         n_groups, n_latent, _ = self.coupling.covariance.shape
         draws = np.empty((n_draws, n_groups, n_latent))
-        for _, samples, joint in self._each_donor():
+        for samples, joint in self._each_cluster():
             size = joint.shape[0] * joint.shape[1]
             errors = linalg.root(joint.reshape(size, size)) @ rng.standard_normal((size, n_draws))
             for sample, error in zip(samples, np.split(errors, len(samples)), strict=True):
@@ -104,27 +109,27 @@ class SharedError:
         of_channels = [covariance * reach[:, None, None] for reach in self.coupling.reach[groups].T]
         return groups, np.concatenate([of_location, *of_channels], axis=2)
 
-    def _each_donor(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yield each donor, its samples, and the joint covariance of their h, (samples, H, samples, H)."""
+    def _each_cluster(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each cluster's samples, and the joint covariance of their h, (samples, H, samples, H)."""
         for batch, curvature in zip(self.donors.batches, self.donors.curvatures, strict=True):
             joint = self._joint_covariance(batch, curvature)
-            yield from zip(batch.donors.tolist(), batch.samples, joint, strict=True)
+            yield from zip(batch.samples, joint, strict=True)
 
     def _joint_covariance(self, batch: Batch, curvature: np.ndarray) -> np.ndarray:
-        """Find the posterior covariance of h, (donors, samples, H, samples, H)."""
-        n_donors, n_samples = batch.samples.shape
+        """Find the posterior covariance of h, (clusters, samples, H, samples, H)."""
+        n_clusters, n_samples = batch.samples.shape
         _, n_channels, n_latent = self.donors.mean.shape
         size = (1 + n_channels) * n_latent
         location = self.donors.location_covariance(batch).transpose(0, 1, 3, 2, 4)
         widen = self.coupling.widen[batch.samples].mT
 
-        prior = np.zeros((n_donors, n_samples, size, n_samples, size))
+        prior = np.zeros((n_clusters, n_samples, size, n_samples, size))
         prior[:, :, :n_latent, :, :n_latent] = location
         same_sample(prior)[..., n_latent:, n_latent:] = widen @ self.coupling.removed[batch.samples]
 
         # The data reach h only through its prior covariance with the channels' mean scores.
-        with_means = np.zeros((n_donors, n_samples, size, n_samples, n_channels * n_latent))
+        with_means = np.zeros((n_clusters, n_samples, size, n_samples, n_channels * n_latent))
         with_means[:, :, :n_latent] = np.tile(location, n_channels)
         same_sample(with_means)[:, :, n_latent:] = widen
-        with_means = with_means.reshape(n_donors, n_samples * size, -1)
+        with_means = with_means.reshape(n_clusters, n_samples * size, -1)
         return prior - (with_means @ curvature @ with_means.mT).reshape(prior.shape)

@@ -61,7 +61,7 @@ def unshrunk_projections(posterior: Posterior, structure: Structure, included: n
 
 def weight_of_mean(summed_weight: np.ndarray, parameters: Parameters) -> np.ndarray:
     """Find the precision of a sample's mean on each feature, which its offsets limit however many cells it has."""
-    return summed_weight / (1 + summed_weight * (parameters.donor_variance + parameters.sample_variance))
+    return summed_weight / (1 + summed_weight * parameters.offset_variances.sum(axis=0))
 
 
 def _subtracted_columns(problem: Problem, parameters: Parameters) -> np.ndarray:

@@ -5,13 +5,14 @@ Sizes are p fitted features, L latent columns, c design columns, M modalities, J
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._fit.result import FitResult
 from .._model.design import LATENT, Design, Term
 from .._model.families import FAMILIES
+from .._model.levels import DONOR, SAMPLE, Level
 from .._model.parameters import Parameters
 from .._model.structure import Structure
 from .._posterior.effects import Effects
@@ -22,6 +23,9 @@ from .._prepare.size_factors import Depth
 from .._util.formula import Encoder
 from .fields import Fields, numbered, text_array
 from .options import options_from_json, options_to_json
+
+UNIT_SIZES = {DONOR: "J", SAMPLE: "S"}
+"""Each level, and the name of its number of units."""
 
 
 def write_model(fit: FitResult) -> dict[str, Any]:
@@ -40,7 +44,6 @@ def write_model(fit: FitResult) -> dict[str, Any]:
         "degrees_of_freedom": parameters.df,
         "levels": _write_levels(fit),
         "posterior": {
-            "donor_of_sample": effects.donor_of_sample,
             "sample_sizes": effects.sample_sizes,
             "eta_variance": effects.eta_variance,
             "donor_scores": effects.donor_scores,
@@ -60,6 +63,7 @@ def write_model(fit: FitResult) -> dict[str, Any]:
             "is_exact": fit.is_exact,
             "converged": fit.converged,
             "objectives": fit.objectives,
+            "log_likelihood": fit.log_likelihood,
             "n_parameters": fit.n_parameters,
         },
     }
@@ -71,19 +75,20 @@ def read_model(model: Fields) -> FitResult:
         design=_read_design(model.group("design")),
     )
     layout = _read_structure(model.group("structure"), schema)
-    donor = _read_level(model, "donor", "J")
-    sample = _read_level(model, "sample", "S")
+    loadings = model.array("loadings", "p L")
+    n_features, n_latent = loadings.shape
+    levels = _stored_levels(model)
+    level_covariances = [level.array("covariance", "L L") for level in levels.values()]
+    offset_variances = [level.array("offset_variance", "p") for level in levels.values()]
     parameters = Parameters(
-        loadings=model.array("loadings", "p L"),
+        loadings=loadings,
         coefficients=model.array("coefficients", "p c"),
         latent_coefficients=model.array("latent_coefficients", "L c"),
         cell_covariance=model.array("cell_covariance", "L L"),
-        sample_covariance=sample.covariance,
-        donor_covariance=donor.covariance,
+        level_covariances=np.reshape(level_covariances, (len(levels), n_latent, n_latent)),
         dispersion=model.array("psi", "p"),
         df=model.array("degrees_of_freedom", "p"),
-        donor_variance=donor.offset_variance,
-        sample_variance=sample.offset_variance,
+        offset_variances=np.reshape(offset_variances, (len(levels), n_features)),
     )
     imputation = model.group("imputation")
     variance = model.group("variance")
@@ -92,7 +97,7 @@ def read_model(model: Fields) -> FitResult:
         options=options_from_json(model.text("options")),
         layout=layout,
         parameters=parameters,
-        effects=_read_effects(model.group("posterior"), donor, sample),
+        effects=_read_effects(model.group("posterior"), levels),
         transfer=Transfer(
             shift=imputation.array("score_shift", "M * *"),
             extra_variance=imputation.array("extra_variance", "p"),
@@ -102,6 +107,7 @@ def read_model(model: Fields) -> FitResult:
         is_exact=solver.flag("is_exact"),
         converged=solver.flag("converged"),
         objectives=solver.array("objectives", "*"),
+        log_likelihood=solver.number("log_likelihood"),
         n_parameters=solver.count("n_parameters"),
         mean_weight=variance.array("mean_weight", "p"),
         term_names=variance.array("terms", "*", "text").tolist(),
@@ -211,76 +217,42 @@ def _read_structure(stored: Fields, schema: Schema) -> Layout:
     return Layout(schema, structure, programs, links, stored.array("missing_program_features", "* 2", "text"))
 
 
-class _StoredLevel(NamedTuple):
-    """Donors or samples. A level that the model lacks has no labels, and zeros for the rest."""
-
-    labels: np.ndarray | None
-    covariance: np.ndarray
-    offset_variance: np.ndarray
-    locations: np.ndarray
-    """u."""
-    offsets: np.ndarray
-    """b."""
-
-
 def _write_levels(fit: FitResult) -> dict[str, Any]:
     effects = fit.effects
-    levels = {}
-    if fit.has_donors:
-        levels["donor"] = {
-            "labels": effects.donor_labels,
-            "covariance": fit.parameters.donor_covariance,
-            "offset_variance": fit.parameters.donor_variance,
-            "locations": effects.donor_location,
-            "offsets": effects.donor_offsets,
+    return {
+        level.name: {
+            "labels": level.labels,
+            "unit_of_sample": level.unit_of_sample,
+            "covariance": fit.parameters.level_covariances[index],
+            "offset_variance": fit.parameters.offset_variances[index],
+            "locations": effects.unit_locations[index],
+            "offsets": effects.unit_offsets[index],
         }
-    if fit.has_samples:
-        levels["sample"] = {
-            "labels": effects.sample_labels,
-            "covariance": fit.parameters.sample_covariance,
-            "offset_variance": fit.parameters.sample_variance,
-            "locations": effects.location - effects.donor_location[effects.donor_of_sample],
-            "offsets": effects.offsets - effects.donor_offsets[effects.donor_of_sample],
-        }
-    return levels
+        for index, level in enumerate(effects.levels)
+    }
 
 
-def _read_level(model: Fields, name: str, n_units: str) -> _StoredLevel:
-    if name in model.optional_group("levels"):
-        level = model.group("levels").group(name)
-        return _StoredLevel(
-            labels=level.array("labels", n_units, "text"),
-            covariance=level.array("covariance", "L L"),
-            offset_variance=level.array("offset_variance", "p"),
-            locations=level.array("locations", f"{n_units} L"),
-            offsets=level.array("offsets", f"{n_units} p"),
-        )
-    n_features, n_latent = model.array("loadings", "p L").shape
-    # Without samples each donor has one, and without donors each sample is its own.
-    count = len(model.group("posterior").array("sample_sizes", "S", "whole"))
-    return _StoredLevel(
-        labels=None,
-        covariance=np.zeros((n_latent, n_latent)),
-        offset_variance=np.zeros(n_features),
-        locations=np.zeros((count, n_latent)),
-        offsets=np.zeros((count, n_features)),
-    )
+def _stored_levels(model: Fields) -> dict[str, Fields]:
+    """List the levels from the coarsest to the finest, whatever order the file has them in."""
+    return {name: model.group("levels").group(name) for name in UNIT_SIZES if name in model.optional_group("levels")}
 
 
-def _read_effects(posterior: Fields, donor: _StoredLevel, sample: _StoredLevel) -> Effects:
-    donor_of_sample = posterior.array("donor_of_sample", "S", "whole")
-    unlabelled = np.full(len(donor_of_sample), "", dtype=object)
+def _read_effects(posterior: Fields, stored_levels: dict[str, Fields]) -> Effects:
+    levels = []
+    locations = []
+    offsets = []
+    for name, stored in stored_levels.items():
+        n_units = UNIT_SIZES[name]
+        labels = stored.array("labels", n_units, "text")
+        unit_of_sample = stored.array("unit_of_sample", "S", "whole", least=0, below=len(labels))
+        levels.append(Level(name, unit_of_sample, labels))
+        locations.append(stored.array("locations", f"{n_units} L"))
+        offsets.append(stored.array("offsets", f"{n_units} p"))
     return Effects(
-        has_donors=donor.labels is not None,
-        has_samples=sample.labels is not None,
-        donor_labels=unlabelled if donor.labels is None else donor.labels,
-        sample_labels=unlabelled if sample.labels is None else sample.labels,
-        donor_of_sample=donor_of_sample,
+        levels=tuple(levels),
         sample_sizes=posterior.array("sample_sizes", "S", "whole"),
-        donor_location=donor.locations,
-        donor_offsets=donor.offsets,
-        location=donor.locations[donor_of_sample] + sample.locations,
-        offsets=donor.offsets[donor_of_sample] + sample.offsets,
+        unit_locations=locations,
+        unit_offsets=offsets,
         eta_variance=posterior.array("eta_variance", "S p"),
         donor_scores=posterior.array("donor_scores", "J L"),
         donor_score_covariance=posterior.array("donor_score_covariance", "J L L"),

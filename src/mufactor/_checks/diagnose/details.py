@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from ..._model.levels import DONOR, SAMPLE
 from ..._util.grouping import mean_by, sum_by
 from .checked import Checked
 
@@ -76,5 +77,6 @@ def _offset_sizes(checked: Checked) -> np.ndarray:
     parameters = checked.posterior.parameters
     offsets = mean_by(hierarchy.donor_of_sample, checked.posterior.shared.donors.sample_offsets, hierarchy.n_donors)
     n_samples = np.bincount(hierarchy.donor_of_sample)[:, None]
-    variance = parameters.donor_variance + parameters.sample_variance / n_samples
+    variance = hierarchy.of_level(DONOR, parameters.offset_variances)
+    variance = variance + hierarchy.of_level(SAMPLE, parameters.offset_variances) / n_samples
     return np.sqrt((offsets**2).sum(axis=1) / np.maximum(variance.sum(axis=1), 1e-12))

@@ -32,20 +32,20 @@ def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng
     # Only a link's first feature starts non-zero, so that the first step finds the sign of the others.
     link_loadings = 0.5 * sd * (links & (links.cumsum(axis=0) == 1))
 
-    covariances = [np.pad(of_factors, (0, n_latent - len(of_factors))) for of_factors in between.level_covariances]
-    donor_covariance = covariances[0] if hierarchy.has_donors else np.zeros((n_latent, n_latent))
-    donor_covariance[structure.donor_factors, structure.donor_factors] = np.eye(structure.n_donor_factors)
+    level_covariances = np.zeros((len(hierarchy.levels), n_latent, n_latent))
+    for index, level in enumerate(hierarchy.levels):
+        level_factors = structure.factors_of_level(level)
+        level_covariances[index, : structure.n_factors, : structure.n_factors] = between.level_covariances[index]
+        np.fill_diagonal(level_covariances[index, level_factors, level_factors], 1)
     return Parameters(
         loadings=np.hstack([factor_loadings, link_loadings, between.donor_loadings]),
         coefficients=between.coefficients,
         latent_coefficients=np.zeros((n_latent, problem.design.shape[1])),
         cell_covariance=np.diag(np.arange(n_latent) < structure.n_varying).astype(float),
-        sample_covariance=covariances[-1] if hierarchy.has_samples else np.zeros((n_latent, n_latent)),
-        donor_covariance=donor_covariance,
+        level_covariances=level_covariances,
         dispersion=psi,
         df=np.full(n_features, FIRST_DF),
-        donor_variance=between.offset_variances[0] if hierarchy.has_donors else np.zeros(n_features),
-        sample_variance=between.offset_variances[-1] if hierarchy.has_samples else np.zeros(n_features),
+        offset_variances=np.reshape(between.offset_variances, (len(hierarchy.levels), n_features)),
     )
 
 

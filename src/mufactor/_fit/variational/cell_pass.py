@@ -15,7 +15,7 @@ from ..._model.problem import Modality
 from ..._util import linalg
 from ..._util.grouping import ByGroup, runs, tiles
 from ..._util.parallel import add
-from ..update import LARGEST_ETA_STEP
+from ..slopes import LARGEST_ETA_STEP
 
 LARGE_COUNTS = 10
 """Above this, a log-likelihood is a small difference of large terms, and needs double precision."""

@@ -23,8 +23,9 @@ from ..._posterior.shared_error import Coupling, SharedError
 from ..._util import linalg
 from ..._util.grouping import mean_by
 from ..._util.messages import warn
+from ..slopes import LARGEST_ETA_STEP
 from ..summaries import Summaries, WithinSums
-from ..update import LARGEST_ETA_STEP, Step
+from ..update import Step
 from .cell_pass import CellPass, ModalitySums, PassSums, limit_steps
 from .start import match_totals, rough_start
 from .state import VariationalState
@@ -33,7 +34,7 @@ from .state import VariationalState
 class VariationalEngine:
     """Expectations under a Gaussian posterior. Every step reads the data."""
 
-    default_tol = 1e-6
+    precision = 0.05
 
     def __init__(self, problem: Problem, n_varying: int) -> None:
         self.problem, self.n_varying = problem, n_varying

@@ -53,7 +53,7 @@ def match_totals(problem: Problem, state: VariationalState, sums: Sequence[ByGro
     coefficients[curved, 0] += np.log(ratio)
     for modality in problem.modalities:
         coefficients[modality.features, 0] += modality.family.start_intercept_shift(modality.mean)
-    variance = (parameters.donor_variance + parameters.sample_variance)[curved]
+    variance = parameters.offset_variances.sum(axis=0)[curved]
     offsets = state.offsets.copy()
     offsets[:, curved] = np.log1p(variance * observed) - np.log1p(variance * expected * ratio)
     return state._replace(parameters=replace(parameters, coefficients=coefficients), offsets=offsets)
@@ -86,8 +86,7 @@ def _on_link_scale(problem: Problem, exact: ExactEngine, fit: Posterior) -> Para
         coefficients=slopes[:, :n_design],
         loadings=slopes[:, n_design:],
         dispersion=dispersion,
-        donor_variance=np.minimum(gaussian.donor_variance * stretch**2, largest_variance),
-        sample_variance=np.minimum(gaussian.sample_variance * stretch**2, largest_variance),
+        offset_variances=np.minimum(gaussian.offset_variances * stretch**2, largest_variance),
     )
 
 

@@ -69,6 +69,7 @@ def upgrade_model(model: Fields) -> dict[str, Any]:
             "is_exact": fit.flag("is_exact"),
             "converged": fit.flag("converged"),
             "objectives": objectives,
+            "log_likelihood": float(objectives[-1]),
             "n_parameters": fit.count("n_parameters"),
         },
     }
@@ -178,7 +179,6 @@ def _posterior(effects: Fields) -> dict[str, Any]:
     donor_scores = effects.array("donor_scores", "J L")
     sample_sizes = effects.array("sample_sizes", "S", "whole", least=1)
     return {
-        "donor_of_sample": effects.array("donor_of_sample", "S", "whole", least=0, below=len(donor_scores)),
         "sample_sizes": sample_sizes,
         "eta_variance": effects.array("eta_variance", "S p", least=0),
         "donor_scores": donor_scores,
@@ -191,9 +191,10 @@ def _posterior(effects: Fields) -> dict[str, Any]:
 
 def _levels(effects: Fields, parameters: Fields) -> dict[str, Any]:
     """Format 1 held each sample's effects with its donor's added, and placeholders for a level that the model lacks."""
-    donor_of_sample = effects.array("donor_of_sample", "S", "whole")
+    donor_of_sample = effects.array("donor_of_sample", "S", "whole", least=0, below=effects.size("J"))
     donor = {
         "labels": effects.array("donor_labels", "J", "text"),
+        "unit_of_sample": donor_of_sample,
         "covariance": parameters.array("donor_covariance", "L L"),
         "offset_variance": parameters.array("donor_variance", "p", least=0),
         "locations": effects.array("donor_location", "J L"),
@@ -201,6 +202,7 @@ def _levels(effects: Fields, parameters: Fields) -> dict[str, Any]:
     }
     sample = {
         "labels": effects.array("sample_labels", "S", "text"),
+        "unit_of_sample": np.arange(len(donor_of_sample)),
         "covariance": parameters.array("sample_covariance", "L L"),
         "offset_variance": parameters.array("sample_variance", "p", least=0),
         "locations": effects.array("location", "S L") - donor["locations"][donor_of_sample],

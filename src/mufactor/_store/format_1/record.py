@@ -54,7 +54,7 @@ def _summary(record: Fields, model: dict[str, Any]) -> dict[str, Any]:
     copies = {
         "factor_names": text_array(names),
         "donors": model["levels"]["donor"]["labels"].copy() if "donor" in model["levels"] else text_array([]),
-        "log_likelihood": float(solver["objectives"][-1]),
+        "log_likelihood": solver["log_likelihood"],
         "objective": "log_likelihood" if solver["is_exact"] else "variational_bound",
         "converged": solver["converged"],
         "n_iter": len(solver["objectives"]) - 1,

@@ -1,0 +1,93 @@
+"""Each feature's regression on the design and the scores, with its offsets integrated out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._model.structure import Structure
+from .._posterior.donors import DonorPosterior
+from .._util import linalg, parallel
+from .summaries import Summaries, WithinSums
+
+LARGEST_ETA_STEP = 3.0
+
+
+def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) -> np.ndarray:
+    """Take a Newton step for each feature's slopes, (p, c + L)."""
+    donors = summaries.donors
+    problem = donors.problem
+    slopes = donors.parameters.slopes
+    has_offsets = bool(problem.hierarchy.levels)
+    pieces = []
+    for index, modality in enumerate(problem.modalities):
+        channel = donors.evidence.channel_of_modality[index]
+        precision = ridge * modality.family.shrinks_slopes
+        system = _NormalEquations(donors, summaries.within[index], channel, modality.features, precision)
+        pieces += [(system, features) for features in system.pieces(has_offsets)]
+
+    def solve(piece: tuple[_NormalEquations, slice]) -> list[np.ndarray]:
+        system, features = piece
+        return [system.solve(features, slopes[features], structure.slope_mask[features], has_offsets)]
+
+    change = np.vstack(parallel.total(solve, pieces, worthwhile=slopes.size * slopes.shape[1] > 2**18)) - slopes
+    if summaries.extent is not None:
+        reach = np.linalg.norm(change * summaries.extent, axis=1) * problem.has_curved_link
+        change /= np.maximum(reach / LARGEST_ETA_STEP, 1)[:, None]
+    return change
+
+
+class _NormalEquations:
+    """One modality's regressions: the sums within samples, plus those of the samples' means."""
+
+    def __init__(
+        self, donors: DonorPosterior, within: WithinSums, channel: int, features: slice, ridge: np.ndarray
+    ) -> None:
+        self.donors, self.within, self.features, self.ridge = donors, within, features, linalg.pack(ridge[None])
+        self.means = np.hstack([donors.evidence.design[:, channel], donors.mean[:, channel]])
+        moments = linalg.symmetric(self.means[donors.first, :, None] * self.means[donors.second, None, :])
+        n_latent = donors.mean.shape[2]
+        moments[:, -n_latent:, -n_latent:] += donors.pair_covariance[:, channel]
+        self.pair_moments = linalg.pack(moments) * np.where(donors.first == donors.second, 1, 2)
+
+    def pieces(self, has_offsets: bool) -> list[slice]:
+        size = max(2**17 // len(self.ridge), 64) * (1 if has_offsets or self.within.gram_scale is None else 64)
+        start, stop = self.features.start, self.features.stop
+        return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+    def solve(self, features: slice, current: np.ndarray, mask: np.ndarray, has_offsets: bool) -> np.ndarray:
+        within, offsets = self.within, self.donors.offsets.of_features(features)
+        columns = slice(features.start - self.features.start, features.stop - self.features.start)
+        pair_precision, response = self.donors.pair_precision[:, features], self.donors.evidence.response[:, features]
+        right, current = within.cross[:, columns], current * mask
+        if within.tilt is not None:
+            tilt = within.tilt[:, columns]
+            whitened = offsets.whiten(response + np.einsum("spd,pd->sp", tilt, current))
+            right = right + np.einsum("spd,sp->dp", tilt, whitened)
+        else:
+            whitened = offsets.whiten(response)
+        right = right + self.means.T @ whitened
+
+        if within.gram_scale is not None and not has_offsets and (mask == mask[0]).all():
+            # Every feature has the same equations, up to its ψ.
+            scale = within.gram_scale[columns]
+            gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]
+            damping = _restrict(gram, mask[:1])
+            return (linalg.unpack(linalg.invert(gram)[0])[0] @ (right * mask.T / scale + damping * current.T)).T
+        gram = self.pair_moments @ pair_precision + self.ridge
+        gram += within.gram[:, columns] if within.gram_scale is None else within.gram * within.gram_scale[columns]
+        if within.tilt is not None:
+            left = (tilt + 2 * self.means[:, None]).transpose(1, 2, 0)
+            pulled = np.stack([offsets.whiten(column) for column in np.moveaxis(tilt, 2, 0)], axis=2)
+            gram += linalg.pack(linalg.symmetric(left @ pulled.transpose(1, 0, 2)))
+        damping = _restrict(gram, mask)
+        return linalg.solve_packed(gram, right * mask.T + damping * current.T).T
+
+
+def _restrict(gram: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Pin the slopes that aren't free, in place. Add and return a damping that holds those the data don't determine."""
+    diagonal = np.diag(linalg.positions(mask.shape[1]))
+    for column in np.flatnonzero(~mask.all(axis=0)):
+        gram[linalg.positions(mask.shape[1])[column]] *= mask[:, column]
+    damping = 1e-8 * np.abs(gram[diagonal]) + 1e-8 + ~mask.T
+    gram[diagonal] += damping
+    return damping
