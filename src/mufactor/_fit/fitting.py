@@ -90,8 +90,12 @@ def refit(
 
 def warn_unless_converged(fit: FitResult) -> None:
     if not fit.converged:
+        if fit.n_steps == fit.options.max_iter:
+            remedy = "Raise `max_iter`, or use fewer factors."
+        else:
+            remedy = "No step improved it further. Check the data for extreme values, or use fewer factors."
         warn(
-            f"The fit did not converge in {fit.options.max_iter} steps. Raise `max_iter`, or use fewer factors.",
+            f"The fit did not converge in {fit.n_steps} steps. {remedy}",
             ConvergenceWarning,
         )
 

@@ -51,12 +51,12 @@ class LevelPrior:
         self._data_precision = precision / np.maximum(1 - variance * precision, 1e-12)
         """Of each unit's mean residual, given its offset, (units, p)."""
 
-    def is_outdated_by(self, fresh: LevelPrior, parameters: Parameters) -> bool:
-        """Say whether newer constants would change the estimates by an amount that matters."""
+    def drift(self, fresh: LevelPrior, parameters: Parameters) -> float:
+        """Measure how far newer constants are from these, in tolerances."""
         variance = parameters.offset_variances[self.index]
         change_of_spent = np.sqrt(np.mean((fresh.spent(variance) - self.spent(variance)) ** 2))
         change_of_spread = abs(np.log(fresh.spread / self.spread))
-        return bool(change_of_spent > SPENT_TOLERANCE or change_of_spread > fresh._spread_tolerance)
+        return float(max(change_of_spent / SPENT_TOLERANCE, change_of_spread / fresh._spread_tolerance))
 
     def common_ratio(self, variance: np.ndarray, unit: np.ndarray) -> np.ndarray:
         """Find the value of τ²/ψ for each modality under which its features' values are likeliest, (p,)."""

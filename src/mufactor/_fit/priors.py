@@ -20,6 +20,8 @@ PSI_SHARE = 0.25
 """The share of a feature's variance that ψ is drawn toward."""
 LOADING_SD = 3.0
 COEFFICIENT_SD = 10.0
+UNIT_TOLERANCE = 0.1
+"""In logs, of what a linked feature's τ² is compared with."""
 LARGEST_CENTRE_STEP = 0.7
 """In logs. Where no feature's data are informative, the curvature that a Newton step divides by is near zero."""
 
@@ -49,13 +51,13 @@ class Prior:
             for index in range(len(problem.hierarchy.levels))
         ]
 
-    def is_outdated_by(self, fresh: Prior, parameters: Parameters) -> bool:
-        """Say whether newer constants would change the estimates by an amount that matters."""
+    def drift(self, fresh: Prior, parameters: Parameters) -> float:
+        """Measure how much newer constants would change the estimates. Under 1 is too little to matter."""
         if not self.strength or not self.levels:
-            return False
-        if not np.allclose(self.unit(parameters), fresh.unit(parameters), rtol=0.1, atol=0):
-            return True
-        return any(old.is_outdated_by(new, parameters) for old, new in zip(self.levels, fresh.levels, strict=True))
+            return 0.0
+        of_units = np.abs(np.log(fresh.unit(parameters) / self.unit(parameters))).max() / UNIT_TOLERANCE
+        of_levels = [old.drift(new, parameters) for old, new in zip(self.levels, fresh.levels, strict=True)]
+        return float(max(of_units, *of_levels))
 
     def log_density(self, parameters: Parameters) -> float:
         """Up to a constant."""

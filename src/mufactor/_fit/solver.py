@@ -18,7 +18,9 @@ from .update import Updater
 PATIENCE = 2
 """How many steps' gains are added up and compared with the threshold."""
 MOST_HALVINGS = 8
-MOST_RECENTRINGS = 12
+FINE_GAIN = 5e-7
+"""For each parameter. A `tol` that asks for less also has the prior's constants estimated more closely."""
+MOST_RECENTRINGS = 50
 """After this many, the prior's constants stay as they are, so that the iteration must end."""
 PROGRESS_DELAY = 3
 
@@ -61,11 +63,12 @@ def solve(
     """Iterate until the estimates move by under the engine's `precision`, or gain under `tol` for each entry."""
     problem = engine.problem
     # Near the optimum, moving one parameter by d standard errors gains d² / 2.
-    negligible = engine.precision**2 / 2 * structure.count_parameters(problem, structure.n_links)
+    n_parameters = structure.count_parameters(problem, structure.n_links)
+    negligible = engine.precision**2 / 2 * n_parameters
     n_entries = problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
     threshold = negligible if tol is None else tol * n_entries
 
-    climb = _Climb(engine, structure, start, strength)
+    climb = _Climb(engine, structure, start, strength, allowed_drift=min(threshold / (FINE_GAIN * n_parameters), 1))
     gains: list[float] = []
     converged = False
     with tqdm(desc="Fitting", unit=" steps", delay=PROGRESS_DELAY, leave=False, disable=not progress) as bar:
@@ -95,8 +98,11 @@ def solve(
 class _Climb:
     """Parameter-expanded EM steps: extrapolated where that gains, and shortened where a whole one doesn't."""
 
-    def __init__(self, engine: Engine, structure: Structure, start: State, strength: float) -> None:
+    def __init__(
+        self, engine: Engine, structure: Structure, start: State, strength: float, allowed_drift: float
+    ) -> None:
         self.engine = engine
+        self.allowed_drift = allowed_drift
         self.update = Updater(engine.problem, structure)
         self.point = _Point(start, *engine.summarise(start))
         self.prior = Prior(structure, strength, self.point.summaries)
@@ -150,7 +156,7 @@ class _Climb:
         if self.n_recentrings == MOST_RECENTRINGS:
             return
         fresh = Prior(self.prior.structure, self.prior.strength, self.point.summaries)
-        if self.prior.is_outdated_by(fresh, self.point.state.parameters):
+        if self.prior.drift(fresh, self.point.state.parameters) > self.allowed_drift:
             self.prior = fresh
             self.objective = self.point.objective(fresh)
             self.n_recentrings += 1

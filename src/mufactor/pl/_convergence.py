@@ -16,10 +16,10 @@ from ._text import note, side_legend
 def convergence(
     data: Data, *, key: str = "factor", ax: Axes | None = None, show: bool | None = None, return_fig: bool = False
 ) -> OnePanel:
-    """Plot how much each step of the fit changed the log-likelihood, or its bound.
+    """Plot how much each step of the fit raised its objective: the log-likelihood, or its bound, plus the log prior.
 
-    The changes should dwindle. Small falls are normal with `moderate=True`, which trades some likelihood for its
-    priors. A long plateau means that a factor is barely identified.
+    The gains should dwindle. A long plateau means that a factor is barely identified. A fit stored in format 1
+    recorded no prior, so its steps may also fall.
 
     Parameters
     ----------
@@ -47,8 +47,7 @@ def convergence(
     rises = plot_ax.plot(steps[rose], sizes[rose], "o", ms=4, color=BLUE, label="rise")
     falls = plot_ax.plot(steps[fell], sizes[fell], "o", ms=4, color=BLUE, mfc="white", label="fall")
     plot_ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    objective = "log-likelihood" if fit.is_exact else "variational bound"
-    plot_ax.set(xlabel="Step", ylabel=f"Change in {objective}", yscale="log" if changes.any() else "linear")
+    plot_ax.set(xlabel="Step", ylabel="Change in objective", yscale="log" if changes.any() else "linear")
     outcome = "converged" if fit.converged else "not converged"
     note(plot_ax, f"{outcome} after {fit.n_steps} steps")
     if fell.any():

@@ -58,7 +58,7 @@ class _GroupPosterior(NamedTuple):
 class ExactEngine:
     """Expectations under the exact posterior. After the first passes, only wide patterns read the data."""
 
-    precision = 0.003
+    precision = 0.001
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.groups = problem, Groups(problem)

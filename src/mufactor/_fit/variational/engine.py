@@ -34,7 +34,7 @@ from .state import VariationalState
 class VariationalEngine:
     """Expectations under a Gaussian posterior. Every step reads the data."""
 
-    precision = 0.05
+    precision = 0.02
 
     def __init__(self, problem: Problem, n_varying: int) -> None:
         self.problem, self.n_varying = problem, n_varying
