@@ -13,7 +13,7 @@ from ..._model.problem import Problem
 from ..._model.structure import Structure
 from ..._util import linalg
 from ..._util.grouping import mean_by, sum_by
-from ..priors import NEGLIGIBLE, OFFSET_DF
+from ..level_prior import NEGLIGIBLE, OFFSET_DF
 from .groups import Groups
 
 FIRST_RATIO = 0.02
