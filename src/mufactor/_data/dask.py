@@ -47,7 +47,9 @@ def total(
     while len(results) > 1:
         results = [dask.delayed(_add)(results[first : first + FAN_IN]) for first in range(0, len(results), FAN_IN)]
     # The graph holds the cells' current scores, which change with every pass and so can't stay on the workers.
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
+    # Only where `distributed` has its settings already: those that it adds meanwhile would be removed on leaving.
+    threshold = "distributed.admin.large-graph-warning-threshold"
+    with dask.config.set({threshold: "1 TB"} if dask.config.get(threshold, None) else {}):
         return results[0].compute()
 
 
