@@ -32,7 +32,11 @@ DESIGNS = {
         COUNTS | {"likelihood": "poisson"},
         {"likelihood": "poisson", "size_factor_key": "true_size_factor"},
     ),
-    "Bernoulli": (25, {"likelihood": "bernoulli", "mean_count": 0.5, "n_features": (150, 30)}, {}),
+    "Bernoulli": (
+        25,
+        {"likelihood": "bernoulli", "mean_count": 0.5, "n_features": (150, 30)},
+        {"likelihood": "bernoulli", "size_factor_key": "true_size_factor"},
+    ),
 }
 LARGE = {"Gaussian": (10, {}, {}), "Negative binomial": (10, COUNTS, {})}
 

@@ -50,7 +50,7 @@ def sizes(mdata: MuData) -> dict[str, str]:
 def coverage() -> None:
     rows = [
         {"likelihood": name, **pd.DataFrame(one_family(name, seed) for seed in range(10)).mean()}
-        for name in ("gaussian", "student_t", "poisson", "negative_binomial", "bernoulli")
+        for name in ("gaussian", "student_t", "poisson", "negative_binomial", "bernoulli", "cloglog")
     ]
     print_table("95% score intervals and bias, 10 seeds", rows)
     new_donors, imputed = (

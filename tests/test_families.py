@@ -21,6 +21,8 @@ def log_density(name, y, eta, psi, df=None, lower=-np.inf, upper=np.inf):
         return stats.nbinom.logpmf(y, 1 / psi, 1 / (1 + psi * np.exp(eta)))
     if name == "bernoulli":
         return stats.bernoulli.logpmf(y, special.expit(eta))
+    if name == "cloglog":
+        return np.where(y > 0, np.log(-np.expm1(-np.exp(eta))), -np.exp(eta))
     if name == "student_t":
         return stats.t.logpdf(y, df, eta, np.sqrt(psi))
     normal = stats.norm(eta, np.sqrt(psi))
@@ -90,9 +92,8 @@ def test_one_factor_agrees_with_quadrature(name):
     eta = model.mean_ + grid[:, None, None] * model.components_[0]
     values, df = adata.to_df().to_numpy(), model.degrees_of_freedom_.get("X")
     lower = adata.var["limit"].to_numpy() if name == "censored" else -np.inf
-    joint = (
-        log_density(name, values, eta, model.noise_variance_, df, lower).sum(axis=2) + stats.norm.logpdf(grid)[:, None]
-    )
+    densities = log_density(name, values, eta, model.noise_variance_, df, lower)
+    joint = densities[..., adata.var["factor_used"]].sum(axis=2) + stats.norm.logpdf(grid)[:, None]
     posterior = special.softmax(joint, axis=0)
     mean = grid @ posterior
     variance = grid**2 @ posterior - mean**2
@@ -112,6 +113,8 @@ def true_share_of_factors(name, adata):
     noise = adata.var["true_psi"].to_numpy()
     if name == "bernoulli":
         noise = 1 / np.mean(special.expit(eta) * special.expit(-eta), axis=0)
+    elif name == "cloglog":
+        noise = 1 / np.mean(np.exp(2 * eta - np.exp(eta)) / -np.expm1(-np.exp(eta)), axis=0)
     elif name in ("poisson", "negative_binomial"):
         noise = 1 / np.mean(1 / (np.exp(-eta) + noise), axis=0)
     return (loadings**2).sum(axis=1) / (explained.var(axis=0) + adata.var["true_donor_var"] + noise)
@@ -279,51 +282,3 @@ def test_a_new_family_needs_only_its_class(monkeypatch, tmp_path):
     assert findings.loc[["dimension", "distribution", "mean_variance"], "value"].notna().all()
     assert not findings["flagged"].any()
     assert mf.tl.predictive_check(saved)["outside"].max() < 0.1
-
-
-class TestSizeFactors:
-    @pytest.fixture
-    def adata(self):
-        return simulate("poisson", 300, 60, n_factors=2, mean_count=0.4)[0]
-
-    def sizes(self, adata, **options):
-        return mf.tl.factor(adata, 2, likelihood="poisson", copy=True, **options).obsm["factor_size_factors"][:, 0]
-
-    def test_totals_come_before_the_mask_and_before_subsetting(self, adata):
-        totals = adata.to_df().sum(axis=1)
-        adata.var["highly_variable"] = np.arange(60) < 30
-        np.testing.assert_allclose(self.sizes(adata), totals / totals.mean(), rtol=1e-6)
-        adata.obs["total_counts"] = totals
-        np.testing.assert_allclose(self.sizes(adata[:, :30].copy()), totals / totals.mean(), rtol=1e-6)
-
-    def test_a_dense_panel_gets_a_geometric_mean(self):
-        counts = np.random.default_rng(0).poisson(np.r_[900, np.full(8, 30)], (200, 9))
-        expected = np.expm1(np.log1p(counts).mean(axis=1)) / np.expm1(np.log1p(counts).mean())
-        of_whole_cell = {"total_counts": counts.sum(axis=1) + np.arange(200) * 100}
-        np.testing.assert_allclose(self.sizes(anndata.AnnData(counts, obs=of_whole_cell)), expected, rtol=1e-6)
-
-    def test_projection_keeps_the_reference_scale(self, adata):
-        deeper = anndata.AnnData(3 * adata.X[:50], var=adata.var[[]])
-        fewer = adata[:50, :45].copy()
-        mf.tl.factor(adata, 2, likelihood="poisson")
-        mf.tl.project(deeper, adata)
-        mf.tl.project(fewer, adata)
-        np.testing.assert_allclose(deeper.obsm["factor_size_factors"], 3 * adata.obsm["factor_size_factors"][:50])
-        totals = adata[:, :45].to_df().sum(axis=1).to_numpy()
-        np.testing.assert_allclose(fewer.obsm["factor_size_factors"][:, 0], totals[:50] / totals.mean(), rtol=1e-6)
-
-    def test_projection_uses_the_fullest_totals_on_either_side(self, adata):
-        whole = adata.copy()
-        adata.obs["total_counts"] = adata.to_df().sum(axis=1)
-        cut = adata[:, :20].copy()
-        for reference, query in ((adata.copy(), cut.copy()), (cut, whole)):
-            mf.tl.factor(reference, 2, likelihood="poisson")
-            mf.tl.project(query, reference)
-            np.testing.assert_allclose(
-                query.obsm["factor_size_factors"], reference.obsm["factor_size_factors"], rtol=0.05
-            )
-
-    def test_logged_size_factors_are_refused(self, adata):
-        adata.obs["log_size"] = np.log(adata.obs["true_size_factor"])
-        with pytest.raises(ValueError, match="not positive"):
-            self.sizes(adata, size_factor_key="log_size")

@@ -31,9 +31,7 @@ class Aligned:
     mask: np.ndarray | None = None
     """The columns to fit."""
     recorded_totals: np.ndarray | None = None
-    """Each cell's total count before any features were removed."""
-    is_cut: bool = False
-    """Whether the columns are known to be a selection of variable features."""
+    """Each cell's `total_counts`, which only fits in format 1 use."""
     screened: bool = False
     """Whether empty cells are already marked in `rows`."""
 

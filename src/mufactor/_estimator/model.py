@@ -47,7 +47,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     n_components
         Number of free factors. By default 10, or the most that the data can identify.
     likelihood
-        `"auto"`, `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"` or a
+        `"auto"`, `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"`, `"cloglog"` or a
         :class:`Censored`; or a mapping from modality to one of these.
     covariates
         A formula for effects on the features, or a mapping from modality to formula.

@@ -27,7 +27,7 @@ def engine_for(problem: Problem, structure: Structure) -> Engine:
 def pose(fit: FitResult, observations: Observations) -> Problem:
     """Put any cells in the fit's terms."""
     hierarchy = fit.hierarchy_of(observations.n_cells, observations.donors, observations.samples)
-    return fit.schema.pose(observations, hierarchy)
+    return fit.schema.pose(observations, hierarchy, fit.parameters)
 
 
 @parallel.instead_of_blas()

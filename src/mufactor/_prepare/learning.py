@@ -65,7 +65,7 @@ class _Draft:
         self.ranges = ranges
         self.spread = Spread(self.aligned.source(self.columns), ranges, hierarchy.sample_of_cell)
 
-        self.family = requested or screening.guess_family(name, ranges, self.spread)
+        self.family = requested or screening.guess_family(name, ranges, self.spread, self.aligned, given_sizes)
         self.family.check_support(name, ranges)
         screening.warn_of_padding(name, self.names[self.columns], ranges, self.spread, hierarchy)
         self.kept = screening.informative_features(name, self.family, ranges, self.spread, n_factors)
@@ -97,7 +97,7 @@ class _Draft:
             center = input_mean[fitted].astype(np.float32).astype(np.float64)
         depth = Depth("none")
         if self.family.takes_size_factors:
-            depth = Depth.learn(self.aligned, self.given_sizes)
+            depth = Depth.learn(self.aligned, self.given_sizes, self.family)
             logger.info("%s: size factors: %s.", self.name, depth.method)
         has_settings = isinstance(self.request, Likelihood)
         return ModalitySchema(

@@ -15,12 +15,13 @@ from .._data.source import Source
 from .._model.design import Design, fill_gaps
 from .._model.families import FAMILIES, Family
 from .._model.levels import Hierarchy
+from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._util.labels import by_modality
 from .._util.messages import listing
 from . import screening
 from .features import Features, match_features
-from .size_factors import Depth
+from .size_factors import Depth, Expectations
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,23 @@ class Schema:
     def scale(self) -> np.ndarray:
         return np.concatenate([modality.scale for modality in self.modalities])
 
-    def pose(self, observations: Observations, hierarchy: Hierarchy) -> Problem:
+    def pose(self, observations: Observations, hierarchy: Hierarchy, parameters: Parameters) -> Problem:
         """Pose any data in the fit's terms. They may lack features and whole modalities."""
         inputs = by_modality(observations.modalities, self.names, None)
         screened = [_screen(modality, inputs[modality.name], observations.n_cells) for modality in self.modalities]
         observed = np.column_stack([aligned.rows >= 0 for aligned, _ in screened])
         design = self.design.encode(observations.obs, self.names, observed)
-        return self.problem(screened, design, observations.size_factors, hierarchy)
+        return self.problem(screened, design, observations.size_factors, hierarchy, parameters)
 
-    def problem(self, screened: list[Screened], design: np.ndarray, size_factors: Any, hierarchy: Hierarchy) -> Problem:
-        """Put screened modalities and an encoded design together."""
+    def problem(
+        self,
+        screened: list[Screened],
+        design: np.ndarray,
+        size_factors: Any,
+        hierarchy: Hierarchy,
+        parameters: Parameters | None = None,
+    ) -> Problem:
+        """Join screened modalities and an encoded design. Data that lack features need the fit's `parameters`."""
         given_sizes = by_modality(size_factors, self.names, None)
         modalities = []
         sources = []
@@ -101,7 +109,11 @@ class Schema:
             modality, source = _posed(schema, span, aligned, ranges)
             modalities.append(modality)
             sources.append(source)
-            log_sizes.append(np.log(schema.depth.size_factors(schema.name, aligned, given_sizes[schema.name])))
+            expectations = (
+                None if parameters is None else Expectations(modality.family, parameters, span, schema.fitted)
+            )
+            sizes = schema.depth.size_factors(schema.name, aligned, given_sizes[schema.name], expectations)
+            log_sizes.append(np.log(sizes))
         design, design_variance = fill_gaps(design, hierarchy)
         blocks = Blocks(sources, np.arange(len(design)))
         return Problem(blocks, modalities, hierarchy, design, np.column_stack(log_sizes), design_variance)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -13,7 +13,7 @@ from .._model.families import FAMILIES, Family, Likelihood
 from .._model.levels import Hierarchy
 from .._util.grouping import sum_by
 from .._util.messages import listing, logger, warn
-from .size_factors import FEWEST_COUNTS
+from .size_factors import FEWEST_COUNTS, binary_data_have_depth
 
 # A feature is fitted if it is detected in this many cells, or in this share of those that measure it.
 FEWEST_DETECTIONS = 20
@@ -131,12 +131,16 @@ def requested_family(request: str | Likelihood) -> type[Family] | None:
     return FAMILIES.get(request.family if isinstance(request, Likelihood) else request)
 
 
-def guess_family(name: str, ranges: Ranges, spread: Spread) -> type[Family]:
+def guess_family(name: str, ranges: Ranges, spread: Spread, aligned: Aligned, given_sizes: Any) -> type[Family]:
     """Choose the family that the values call for."""
     if ranges.minimum.min() < 0:
         return FAMILIES["gaussian"]
+    if ranges.whole and ranges.maximum.max() <= 1:
+        ones_per_cell = ranges.non_zero.sum() / ranges.count.max()
+        has_depth = binary_data_have_depth(aligned.matrix.shape[1], ones_per_cell, given_sizes)
+        return FAMILIES["cloglog" if has_depth else "bernoulli"]
     if ranges.whole:
-        return FAMILIES["bernoulli" if ranges.maximum.max() <= 1 else "negative_binomial"]
+        return FAMILIES["negative_binomial"]
     if _too_skewed(ranges, spread):
         raise ValueError(
             f"Modality {name!r} is sparse, fractional and too skewed to be on a log scale. If it is normalised, apply "

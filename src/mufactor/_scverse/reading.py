@@ -28,9 +28,7 @@ def read_modality(container: Container, name: str, layer: str | None, **details:
     if matrix is None or modality.n_vars == 0:
         raise ValueError(f"Modality {name!r} has no matrix. Name a layer, or leave the modality out.")
     totals = modality.obs.get("total_counts")
-    is_cut = "highly_variable" in modality.var and modality.var["highly_variable"].isin([True]).all()
     if totals is not None and pd.api.types.is_numeric_dtype(totals):
-        details["is_cut"] = is_cut
         details["recorded_totals"] = totals.to_numpy(dtype=float, na_value=np.nan)[rows]
     matrix = matrix.to_numpy() if isinstance(matrix, pd.DataFrame) else matrix
     return align({name: Aligned(matrix, rows, feature_names(modality), **details)})[name]

@@ -19,7 +19,7 @@ from .._posterior.effects import Effects
 from .._posterior.imputation import Transfer
 from .._prepare.layout import Layout
 from .._prepare.schema import ModalitySchema, Schema
-from .._prepare.size_factors import Depth
+from .._prepare.size_factors import METHODS, Depth
 from .._util.formula import Encoder
 from .fields import Fields, numbered, text_array
 from .options import options_from_json, options_to_json
@@ -117,7 +117,8 @@ def read_model(model: Fields) -> FitResult:
 
 def _write_modality(modality: ModalitySchema) -> dict[str, Any]:
     depth = modality.depth
-    profile = {} if depth.profile is None else {"profile": depth.profile}
+    arrays = {"profile": depth.profile, "weights": depth.weights, "rates": depth.rates}
+    depth_arrays = {name: values for name, values in arrays.items() if values is not None}
     empty_row = {} if modality.empty_row is None else {"empty_row": modality.empty_row}
     return {
         "name": modality.name,
@@ -128,7 +129,7 @@ def _write_modality(modality: ModalitySchema) -> dict[str, Any]:
         "settings": dict(modality.settings),
         "center": modality.center,
         "scale": modality.scale,
-        "size_factors": {"method": depth.method, "typical": depth.typical, **profile},
+        "size_factors": {"method": depth.method, "typical": depth.typical, **depth_arrays},
         "kind_of_values": modality.kind,
         "zeros_are_data": modality.zeros_are_data,
         **empty_row,
@@ -138,7 +139,7 @@ def _write_modality(modality: ModalitySchema) -> dict[str, Any]:
 def _read_modality(modality: Fields) -> ModalitySchema:
     sizes = modality.group("size_factors")
     settings = modality.optional_group("settings")
-    profile = sizes.array("profile", "*") if "profile" in sizes else None
+    depth_arrays = {name: sizes.array(name, "*") for name in ("profile", "weights", "rates") if name in sizes}
     return ModalitySchema(
         name=modality.text("name"),
         names=modality.array("features", "*", "text"),
@@ -148,7 +149,7 @@ def _read_modality(modality: Fields) -> ModalitySchema:
         settings={name: settings.array(name, "*", finite=False) for name in settings.values},
         center=modality.array("center", "*"),
         scale=modality.array("scale", "*"),
-        depth=Depth(sizes.text("method"), profile, sizes.number("typical")),
+        depth=Depth(sizes.text("method", METHODS), typical=sizes.number("typical"), **depth_arrays),
         kind=modality.text("kind_of_values"),
         zeros_are_data=modality.flag("zeros_are_data"),
         empty_row=modality.array("empty_row", "*") if "empty_row" in modality else None,

@@ -101,7 +101,7 @@ def simulate(
         cells = np.flatnonzero(generator.random(n_cells) >= (0 if is_first else missing))
         loadings = _draw_loadings(size, n_factors, loading_sd, generator)
         offsets = cohort.draw_effects(size, generator, donor_sd=offset_sd, sample_sd=offset_sd / 2)
-        default_mean = LOW_MEAN_COUNT if is_first or family.link is Link.LOGIT else HIGH_MEAN_COUNT
+        default_mean = LOW_MEAN_COUNT if is_first or family.link is not Link.LOG else HIGH_MEAN_COUNT
         modality = _draw_modality(
             name,
             family,

@@ -65,12 +65,13 @@ def factor(
         A boolean `var` column, one for each modality, or `None` for all features.
         By default `highly_variable`, in the modalities that have it.
     likelihood
-        `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"` or a :class:`~mufactor.Censored`,
-        or one for each modality. `"auto"` takes 0/1 as Bernoulli, counts as negative binomial,
-        and the rest as Gaussian.
+        `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"`, `"cloglog"` or a
+        :class:`~mufactor.Censored`, or one for each modality. `"auto"` takes counts as negative binomial, 0/1 as
+        `"cloglog"` if they have size factors or over 250 features and otherwise as Bernoulli, and the rest as Gaussian.
     size_factor_key
         An `obs` column of size factors for counts and binary data, one for each modality, or `False` for none.
-        By default, each cell's total before masking, or a geometric mean in a small dense panel.
+        By default, each cell's total before masking, weighted so that no few features decide it, or a geometric mean
+        in a small dense panel. Bernoulli modalities of up to 250 features get none.
     covariates
         A formula such as `"~ batch + pct_mito"` for effects on the features, or one for each modality.
     latent_covariates

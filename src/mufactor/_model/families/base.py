@@ -20,6 +20,7 @@ class Link(Enum):
     IDENTITY = "identity"
     LOG = "log"
     LOGIT = "logit"
+    CLOGLOG = "complementary log-log"
 
 
 class Noise(NamedTuple):

@@ -1,42 +1,27 @@
-"""Size factors: how deeply each cell was sequenced, on the scale of the fitted data."""
+"""Size factors from plain totals. No new fit uses them, but a query of a fit in format 1 is read as its cells were."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._data import matrices
-from .._data.blocks import Blocks
-from .._data.inputs import Aligned
-from .._data.source import Block
-from .._util.messages import logger
+from ..._data import matrices
+from ..._data.blocks import Blocks
+from ..._data.inputs import Aligned
+from ..._data.source import Block
+from ..._util.messages import logger
 
-FEWEST_FEATURES = 5
-"""A total over fewer is not taken for depth."""
-FEWEST_COUNTS = 5
-"""With fewer in a typical cell, its total says more about chance and biology than about depth."""
-SMALL_PANEL = 500
-"""The most features that a panel, as of antibodies, has."""
-DENSE_PANEL = 0.5
-"""The least share of a panel's values that are positive."""
+METHODS = ("totals", "recorded", "geometric")
+
 LARGEST_ABSENT_SHARE = 0.1
 """Of the fitted counts. New cells that lack features with more get a warning."""
 LARGEST_SCALE_RATIO = 1.5
 """Totals that are further from what the fit's genes suggest were summed over other genes."""
 ROUNDING = 0.001
 """Totals that differ by a smaller share are the same."""
-
-
-class _FeatureTotals(NamedTuple):
-    """Sums over cells, without the gaps. Arrays are (features,)."""
-
-    counts: np.ndarray
-    log_counts: np.ndarray
-    n_seen: np.ndarray
-    n_positive: int
 
 
 class _CellTotals(NamedTuple):
@@ -49,60 +34,18 @@ class _CellTotals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Depth:
-    """How a modality's size factors are found.
-
-    `method` is `"none"`, `"given"`, `"totals"`, `"recorded"` (totals from before features were removed) or
-    `"geometric"`. A typical cell of the fitted data has size factor 1.
-    """
+class Totals:
+    """`method` is `"totals"`, `"recorded"` (totals from before features were removed) or `"geometric"`."""
 
     method: str
-    profile: np.ndarray | None = None
+    profile: np.ndarray
     """Each feature's mean count, or its mean `log1p` for the geometric method."""
-    typical: float = 1.0
-    """The mean of the given values, or of the totals."""
+    typical: float
+    """The mean of the totals."""
 
-    @classmethod
-    def learn(cls, aligned: Aligned, given: Any) -> Depth:
-        """Choose the method. `given` is a size factor for each cell, `False` for none, or `None` to find them."""
-        present = aligned.rows >= 0
-        n_features = aligned.matrix.shape[1]
-        if given is False:
-            return cls("none")
-        if given is not None:
-            return cls("given", typical=float(_checked(given, present)[present].mean()))
-        if n_features < FEWEST_FEATURES:
-            return cls("none")
-
-        blocks = Blocks([aligned.source(np.arange(n_features))], np.flatnonzero(present))
-        totals: _FeatureTotals = blocks.total(_column_sums)
-        if totals.counts.sum() < FEWEST_COUNTS * present.sum():
-            return cls("none")
-        n_seen = np.maximum(totals.n_seen, 1)
-        mean_counts = totals.counts / n_seen
-        is_panel = n_features <= SMALL_PANEL and totals.n_positive >= DENSE_PANEL * n_seen.sum()
-
-        # Antibodies that were split from the genes often keep the whole cell's totals, which aren't their own.
-        recorded = aligned.recorded_totals if aligned.is_cut or not is_panel else None
-        if recorded is not None and recorded[present].sum() > (1 + ROUNDING) * totals.counts.sum():
-            at_hand = _cell_totals(aligned, mean_counts).observed
-            if _covers(recorded, at_hand, present):
-                return cls("recorded", profile=mean_counts, typical=float(recorded[present].mean()))
-        if is_panel:
-            return cls("geometric", profile=totals.log_counts / n_seen)
-        return cls("totals", profile=mean_counts, typical=float(mean_counts.sum()))
-
-    def size_factors(self, name: str, aligned: Aligned, given: Any) -> np.ndarray:
+    def size_factors(self, name: str, aligned: Aligned) -> np.ndarray:
         """Find each cell's size factor, (cells,). Cells that lack the modality get 1."""
         present = aligned.rows >= 0
-        if self.method == "none" or not present.any():
-            return np.ones(len(present))
-        if given is not None and given is not False:
-            return np.where(present, _checked(given, present) / self.typical, 1)
-        if self.method == "given":
-            raise ValueError(f"Modality {name!r} was fitted with given size factors, so these cells need them too.")
-
-        assert self.profile is not None
         is_geometric = self.method == "geometric"
         observed, expected, n_seen = _cell_totals(aligned, self.profile, take_logs=is_geometric)
         if is_geometric:
@@ -119,7 +62,6 @@ class Depth:
 
     def _fuller_totals(self, aligned: Aligned, matched: np.ndarray) -> np.ndarray | None:
         """Find totals over more genes than those that match the fit's, where the fit or these cells lack some."""
-        assert self.profile is not None
         fit_lacks_some = self.method == "recorded"
         cells_lack_some = self.method == "totals" and aligned.columns is not None and (aligned.columns < 0).any()
         if not (fit_lacks_some or cells_lack_some):
@@ -140,7 +82,6 @@ class Depth:
         return suggested
 
     def _warn_of_absent_features(self, name: str, aligned: Aligned) -> None:
-        assert self.profile is not None
         if aligned.columns is None:
             return
         absent_share = self.profile[aligned.columns < 0].sum() / self.profile.sum()
@@ -151,19 +92,6 @@ class Depth:
                 name,
                 100 * absent_share,
             )
-
-
-def _checked(given: Any, present: np.ndarray) -> np.ndarray:
-    values = np.asarray(given, dtype=float)
-    if values.shape != present.shape:
-        raise ValueError(f"Expected a size factor for each of {len(present)} cells, but got shape {values.shape}.")
-    is_usable = np.isfinite(values) & (values > 0)
-    n_bad = int((present & ~is_usable).sum())
-    if n_bad:
-        raise ValueError(
-            f"{n_bad} cells have a size factor that is missing or not positive. Size factors aren't logged."
-        )
-    return values
 
 
 def _covers(recorded: np.ndarray, at_hand: np.ndarray, present: np.ndarray) -> bool:
@@ -187,22 +115,6 @@ def _split_gaps(matrix: matrices.Matrix) -> tuple[np.ndarray, matrices.Matrix]:
     is_gap = ~np.isfinite(values)
     counts = np.where(is_gap, 0, np.maximum(values, 0))
     return counts, matrices.with_values(matrix, is_gap.astype(values.dtype))
-
-
-def _column_sums(block: Block) -> _FeatureTotals:
-    matrix = block[0].matrix
-    n_cells = matrix.shape[0]
-    counts, gaps = _split_gaps(matrix)
-
-    def by_column(terms: matrices.Matrix) -> np.ndarray:
-        return matrices.transposed_times(terms, np.ones((n_cells, 1)))[:, 0]
-
-    return _FeatureTotals(
-        counts=by_column(matrices.with_values(matrix, counts)),
-        log_counts=by_column(matrices.with_values(matrix, np.log1p(counts))),
-        n_seen=n_cells - by_column(gaps),
-        n_positive=int(np.count_nonzero(counts)),
-    )
 
 
 def _row_sums(profile: np.ndarray, take_logs: bool, block: Block) -> list[np.ndarray]:
