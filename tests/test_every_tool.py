@@ -48,14 +48,15 @@ def test_before_and_after_saving(kind, tmp_path):
     for column in ("donor", "condition"):
         mdata.obs[column] = mdata.obs[column].cat.rename_categories("{}/é".format)
     options = {"n_factors": 2, "donor_key": "donor", **options}
-    mf.tl.factor(mdata, **options)
     if kind == "projected":
-        mf.tl.project(mdata, mdata.copy())
+        mf.tl.project(mdata, mf.tl.factor(mdata, copy=True, **options))
+    else:
+        mf.tl.factor(mdata, **options)
     mdata.write(tmp_path / "fit.h5mu")
     saved, donor_key = mudata.read_h5mu(tmp_path / "fit.h5mu"), None if options["donor_key"] else "donor"
     for before, after in zip(run_tools(mdata, donor_key), run_tools(saved, donor_key), strict=True):
         numbers = before.select_dtypes("number")
-        assert np.isfinite(numbers.to_numpy(dtype=float)).any()
+        assert np.isfinite(numbers.to_numpy(dtype=float)).mean() > 0.5
         np.testing.assert_allclose(after[numbers.columns], numbers, atol=1e-8)
     saved.write(tmp_path / "results.h5mu")
     assert set(mudata.read_h5mu(tmp_path / "results.h5mu").uns["factor"]) == set(mdata.uns["factor"])

@@ -208,10 +208,6 @@ class TestFitsInSeveralThreads:
         overlap_fits()
         assert warnings.filters == before
 
-    @pytest.mark.xfail(
-        reason="threadpoolctl 3.8 lets only the thread that limited OpenBLAS restore it.",
-        raises=AssertionError,
-    )
     def test_they_leave_the_limit_of_blas_as_it_was(self, overlap_fits):
         before = blas_limits()
         overlap_fits()

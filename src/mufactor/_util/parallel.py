@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from threading import Lock
@@ -23,13 +23,11 @@ def _blas() -> ThreadpoolController:
 
 
 class _Loan:
-    """BLAS's threads while we use them. Its limit is the whole process's, so fits in several threads share one loan."""
+    """BLAS's threads while we use them. Its limit is the whole process's, so one caller at a time borrows them."""
 
     def __init__(self) -> None:
         self.lock = Lock()
-        self.n_borrowers = 0
-        self.n_threads = 1
-        self.limits = ExitStack()
+        self.n_threads: int | None = None
 
 
 _loan = _Loan()
@@ -38,26 +36,23 @@ _is_worker = ContextVar("is_worker", default=False)
 
 def n_threads() -> int:
     """Count the threads that BLAS may use, so that `OMP_NUM_THREADS` and `threadpool_limits` bind us too."""
-    if _loan.n_borrowers:
-        return _loan.n_threads
-    return max((pool["num_threads"] for pool in _blas().info()), default=1)
+    return _loan.n_threads or max((pool["num_threads"] for pool in _blas().info()), default=1)
 
 
 @contextmanager
 def instead_of_blas() -> Iterator[None]:
     """Take over BLAS's threads. After each product its own would spin for a while, and slow ours."""
-    with _loan.lock:
-        if not _loan.n_borrowers:
-            _loan.n_threads = n_threads()
-            _loan.limits.enter_context(_blas().limit(limits=1))
-        _loan.n_borrowers += 1
-    try:
+    # Only the thread that set the limit can lift it, so a fit in another thread doesn't prolong the loan.
+    if not _loan.lock.acquire(blocking=False):
         yield
+        return
+    try:
+        _loan.n_threads = n_threads()
+        with _blas().limit(limits=1):
+            yield
     finally:
-        with _loan.lock:
-            _loan.n_borrowers -= 1
-            if not _loan.n_borrowers:
-                _loan.limits.close()
+        _loan.n_threads = None
+        _loan.lock.release()
 
 
 @contextmanager

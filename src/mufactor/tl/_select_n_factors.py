@@ -17,7 +17,7 @@ from .._scverse.request import Selection, read_request
 from .._scverse.selection import stage_selection
 from .._scverse.transaction import Slot
 from .._store.keys import Keys, checked_key
-from .._util.messages import logger
+from .._util.messages import logger, unknown
 
 TOLERANCE = 1e-6
 """Surplus factors creep along a flat likelihood, long after the criteria have settled."""
@@ -84,11 +84,14 @@ def select_n_factors(
     check_scalar(n_folds, "n_folds", Integral, min_val=2)
     if refused := factor_arguments.keys() & {"n_factors", "copy"}:
         raise TypeError(f"`{min(refused)}` doesn't apply here: pass `candidates`. No fit is stored.")
+    of_selection = {known.name for known in fields(Selection)}
+    accepted = of_selection | {known.name for known in fields(Options)}
+    if strange := sorted(factor_arguments.keys() - accepted):
+        raise TypeError(unknown("argument", strange[0], sorted(accepted)))
     container = Container(data)
     name = Keys(key).selection if key_added is None else checked_key(key_added)
     transaction = stage_selection(container, name)
     seed = int(np.random.default_rng(rng).integers(2**31))
-    of_selection = {known.name for known in fields(Selection)}
     selection = Selection(**{name: value for name, value in factor_arguments.items() if name in of_selection})
     of_model = {name: value for name, value in factor_arguments.items() if name not in of_selection}
     request = read_request(container, selection, Options(**{"tol": TOLERANCE, **of_model}, progress=False, rng=seed))

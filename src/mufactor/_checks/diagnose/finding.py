@@ -87,7 +87,7 @@ Judge: TypeAlias = Callable[[list[Finding]], Verdict]
 def largest_above(values: np.ndarray, limit: float, fewest: int = 1) -> np.ndarray:
     """Find the places of the values above a limit, the largest first, and at least of the `fewest` largest."""
     n_above = int((values > limit).sum())
-    return np.argsort(-values)[: max(n_above, fewest)]
+    return np.argsort(-values, kind="stable")[: max(n_above, fewest)]
 
 
 def by_part(findings: list[Finding]) -> pd.DataFrame:
