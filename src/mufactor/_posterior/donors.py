@@ -26,6 +26,7 @@ from .clusters import Batch, Clusters
 from .offsets import BatchOffsets, Offsets, diagonal, transposed
 
 THREADED_ENTRIES = 2**15
+THREADED_PAIR_ENTRIES = 2**18
 """Smaller problems are solved before threads would have started."""
 
 
@@ -108,23 +109,28 @@ class DonorPosterior:
 
     @cached_property
     def offset_evidence(self) -> OffsetEvidence:
+        variances = self.parameters.offset_variances
         of_samples = ResidualSquares(np.empty(self.residual.shape), np.empty(self.residual.shape))
-        observed, expected, information = np.zeros((3, *self.parameters.offset_variances.shape))
-        unit_precision = np.empty((len(observed), *self.residual.shape))
-        for part, uncertainty in self._fitted_uncertainty():
+        unit_precision = np.empty((len(variances), *self.residual.shape))
+
+        def of_batch(part: BatchOffsets) -> np.ndarray:
             samples = part.batch.samples
             whitened = part.whiten(self.residual[samples])
-            squares = part.whiten(transposed(part.whiten(uncertainty)))
+            squares = part.whiten(transposed(part.whiten(self._fitted_uncertainty(part.batch))))
             squares += whitened * transposed(whitened[None])
             precision = part.precision()
             of_samples.observed[samples] = diagonal(squares)
             of_samples.expected[samples] = diagonal(precision)
+            sums = np.empty((3, *variances.shape))
             for level, kernel in enumerate(part.batch.kernels):
                 summed = kernel @ precision
-                observed[level] += np.einsum("bst,tbsp->p", kernel, squares)
-                expected[level] += np.einsum("sbsp->p", summed)
-                information[level] += np.einsum("tbsp,sbtp->p", summed, summed)
+                sums[0, level] = np.einsum("bst,tbsp->p", kernel, squares)
+                sums[1, level] = np.einsum("sbsp->p", summed)
+                sums[2, level] = np.einsum("tbsp,sbtp->p", summed, summed)
                 unit_precision[level, samples] = np.einsum("bst,tbsp->bsp", kernel, summed)
+            return sums
+
+        observed, expected, information = parallel.total(of_batch, self.offsets.parts, worthwhile=self._is_large)
         return OffsetEvidence(of_samples, ResidualSquares(observed, expected), information, unit_precision)
 
     def location_covariance(self, batch: Batch) -> np.ndarray:
@@ -138,8 +144,8 @@ class DonorPosterior:
         """
         n_samples, n_channels, n_latent = self.mean.shape
         variance = np.empty(self.residual.shape)
-        for part, uncertainty in self._fitted_uncertainty():
-            variance[part.batch.samples] = part.error_variance(uncertainty)
+        for part in self.offsets.parts:
+            variance[part.batch.samples] = part.error_variance(self._fitted_uncertainty(part.batch))
         # Part of the uncertainty about f is the cells' own.
         by_channel = cell_mean_covariance.reshape(n_samples, n_channels, n_latent, n_channels, n_latent)
         for features, channel, loadings in self._each_modality():
@@ -149,18 +155,18 @@ class DonorPosterior:
             variance += self.problem.known.eta_variance
         return variance
 
-    def _fitted_uncertainty(self) -> Iterator[tuple[BatchOffsets, np.ndarray]]:
-        """Yield each batch's offsets, and the posterior covariance of its samples' `λ'f`, (n, B, n, p)."""
-        for part in self.offsets.parts:
-            pairs = part.batch.pairs[:, linalg.positions(part.batch.samples.shape[1])]
-            yield part, self._pair_uncertainty[pairs.transpose(1, 0, 2)]
-
-    @cached_property
-    def _pair_uncertainty(self) -> np.ndarray:
-        uncertainty = np.empty(self.pair_precision.shape)
+    def _fitted_uncertainty(self, batch: Batch) -> np.ndarray:
+        """Find the posterior covariance of the samples' `λ'f`, (n, B, n, p)."""
+        covariance = self.pair_covariance[batch.pairs.ravel()]
+        of_pairs = np.empty((len(covariance), self.problem.n_features))
         for features, channel, loadings in self._each_modality():
-            uncertainty[:, features] = loadings.forms(self.pair_covariance[:, channel])
-        return uncertainty
+            of_pairs[:, features] = loadings.forms(covariance[:, channel])
+        by_cluster = of_pairs.reshape(*batch.pairs.shape, -1)
+        return by_cluster[:, linalg.positions(batch.samples.shape[1])].transpose(1, 0, 2, 3)
+
+    @property
+    def _is_large(self) -> bool:
+        return self.pair_precision.size > THREADED_PAIR_ENTRIES
 
     def _pair_precision(self) -> np.ndarray:
         precision = np.empty((len(self.first), self.problem.n_features))
