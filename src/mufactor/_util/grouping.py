@@ -38,6 +38,8 @@ def cross(*columns: Any) -> Crossing:
 
 def sum_by(groups: np.ndarray, values: np.ndarray, n_groups: int | np.integer) -> np.ndarray:
     """Add up the rows of `values` that share a group."""
+    if values.ndim == 1:
+        return np.bincount(groups, values, minlength=n_groups).astype(float, copy=False)
     n_rows = len(groups)
     indicator = sparse.csc_array((np.ones(n_rows), groups, np.arange(n_rows + 1)), shape=(n_groups, n_rows))
     flat = values.reshape(n_rows, int(np.prod(values.shape[1:])))

@@ -23,9 +23,10 @@ from .groups import Groups
 from .scatter import Scatter, project
 from .start import gaussian_start
 
-START_PRECISION = 0.02
-"""How near the start comes to the maximum within samples, in standard errors."""
-ROUGH_START_PRECISION = 0.3
+PRECISION_RANGE = 0.001, 0.03
+"""In standard errors. The coarser is ample, but with few features steps cost so little that the finer is free."""
+FEATURES_AT_COARSEST = 1000
+ROUGH_PRECISION = 0.3
 
 
 class ExactState(NamedTuple):
@@ -58,17 +59,18 @@ class _GroupPosterior(NamedTuple):
 class ExactEngine:
     """Expectations under the exact posterior. After the first passes, only wide patterns read the data."""
 
-    precision = 0.001
-
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.groups = problem, Groups(problem)
+        self.problem = problem
+        self.groups = Groups(problem)
+        finest, coarsest = PRECISION_RANGE
+        self.precision = float(np.clip(coarsest * problem.n_features / FEATURES_AT_COARSEST, finest, coarsest))
 
     @cached_property
     def scatter(self) -> Scatter:
         return Scatter(self.problem, self.groups)
 
     def start(self, structure: Structure, rng: np.random.Generator, *, roughly: bool = False) -> ExactState:
-        precision = ROUGH_START_PRECISION if roughly else START_PRECISION
+        precision = ROUGH_PRECISION if roughly else 2 * self.precision
         return ExactState(gaussian_start(self.scatter, structure, precision, rng))
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> ExactState:

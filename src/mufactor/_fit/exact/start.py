@@ -21,6 +21,8 @@ def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng
     hierarchy = problem.hierarchy
     n_features, n_latent = structure.loading_mask.shape
     covariance = WithinCovariance(scatter, structure)
+    # Where cells lack modalities that covariance is biased, and a precise fit to it would be wasted.
+    precision = max(precision, 1 - covariance.n_free.mean() / covariance.n_free.max())
     axes, psi = fit_within(covariance, structure.n_factors, structure.noise_groups, precision, rng)
 
     sd = np.sqrt(psi)[:, None]
