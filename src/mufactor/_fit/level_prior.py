@@ -77,11 +77,11 @@ class LevelPrior:
         And where the data are weak, fitting each τ² to its own noise would inflate their common value.
         """
         informed = self._informed(variance)
-        squares = informed**2
-        information = squares.sum(axis=0)
+        information = np.einsum("up,up->p", informed, informed)
+        cubes = np.einsum("up,up,up->p", informed, informed, informed)
         by_fixed_effects = (1 - self._kept) * informed.sum(axis=0)
         to_mean = 2 * self._kept * information / (self._n_free + OFFSET_DF)
-        overfit = 2 * (information - (squares * informed).sum(axis=0)) / (information + OFFSET_DF)
+        overfit = 2 * (information - cubes) / (information + OFFSET_DF)
         return by_fixed_effects + to_mean - overfit
 
     def _correction(self, variance: np.ndarray) -> np.ndarray:
@@ -90,13 +90,13 @@ class LevelPrior:
         log_widening = np.log1p(variance * self._data_precision).sum(axis=0)
         by_fixed_effects = (1 - self._kept) * log_widening
         to_mean = 2 * self._kept * (log_widening - informed.sum(axis=0)) / (self._n_free + OFFSET_DF)
-        overfit = np.log1p((informed**2).sum(axis=0) / OFFSET_DF)
+        overfit = np.log1p(np.einsum("up,up->p", informed, informed) / OFFSET_DF)
         return by_fixed_effects + to_mean - overfit
 
     def _informed(self, variance: np.ndarray) -> np.ndarray:
         """Find the share of each unit's offset that its data determine, (units, p)."""
         odds = variance * self._data_precision
-        return odds / (1 + odds)
+        return np.divide(odds, 1 + odds, out=odds)
 
     def _relative_covariance(self, parameters: Parameters) -> np.ndarray:
         """`Φ⁻¹ Σ`."""

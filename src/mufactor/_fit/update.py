@@ -66,24 +66,28 @@ class Updater:
         )
 
     def _offset_variances(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> np.ndarray:
-        """Multiply each τ² by the ratio of the two sides of its stationarity condition."""
+        """Take a scoring step for each τ². Where the data determine every offset, it lands on the best value."""
         variances = parameters.offset_variances.copy()
         unit = prior.unit(parameters)
         for index, level in enumerate(prior.levels):
             evidence = summaries.donors.offset_evidence
             current = parameters.offset_variances[index]
             squares = current**2 * evidence.of_levels.observed[index]
-            count = current * evidence.of_levels.expected[index] - level.spent(current)
+            n_informed = current * evidence.of_levels.expected[index]
+            count = n_informed - level.spent(current)
+            information = current**2 * evidence.information[index]
 
             ratio = level.common_ratio(current, unit)
             centre_step = prior.centre_step(
                 gradient=squares / current - count,
-                information=current**2 * evidence.information[index],
+                information=information,
                 pull=level.offset_df * (ratio * unit / current - 1),
                 precision=level.offset_df,
             )
             centre = np.maximum(ratio * np.exp(centre_step), level.least_ratio) * unit
-            variances[index] = (squares + level.offset_df * centre) / (count + level.offset_df)
+            gradient = (squares + level.offset_df * centre) / current - count - level.offset_df
+            curvature = information * count / np.maximum(n_informed, 1e-300) + level.offset_df
+            variances[index] *= np.maximum(1 + gradient / np.maximum(curvature, 1e-300), SCALE_STEP_RANGE[0])
         return variances
 
     def _dispersion(self, parameters: Parameters, summaries: Summaries, prior: Prior) -> np.ndarray:

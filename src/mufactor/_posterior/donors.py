@@ -215,9 +215,12 @@ class DonorPosterior:
         """`Λ f`, or `ν + C x + Λ f`: (S, M, L) to (S, p)."""
         predicted = np.empty(self.evidence.response.shape)
         for features, channel, loadings in self._each_modality():
-            predicted[:, features] = latent[:, channel] @ loadings.rows.T
+            regressors = latent[:, channel]
+            slopes = loadings.rows
             if with_design:
-                predicted[:, features] += self.evidence.design[:, channel] @ self.parameters.coefficients[features].T
+                regressors = np.hstack([self.evidence.design[:, channel], regressors])
+                slopes = np.hstack([self.parameters.coefficients[features], slopes])
+            np.matmul(regressors, slopes.T, out=predicted[:, features])
         return predicted
 
     def _information(self, whitened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

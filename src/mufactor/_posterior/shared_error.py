@@ -79,7 +79,7 @@ class SharedError:
             summed_effects = []
             for position, sample in enumerate(samples):
                 groups, effect = self._effect(sample)
-                of_groups[groups] = effect @ joint[position, :, position] @ effect.mT
+                of_groups[groups] = self._of_groups(groups, joint[position, :, position])
                 summed_effects.append(np.tensordot(group_sizes[groups], effect, axes=1))
             size = joint.shape[0] * joint.shape[1]
             for donor in np.unique(donor_of_sample[samples]):
@@ -108,6 +108,16 @@ class SharedError:
         of_location = np.broadcast_to(np.eye(covariance.shape[-1]), covariance.shape)
         of_channels = [covariance * reach[:, None, None] for reach in self.coupling.reach[groups].T]
         return groups, np.concatenate([of_location, *of_channels], axis=2)
+
+    def _of_groups(self, groups: slice, joint: np.ndarray) -> np.ndarray:
+        """`effect @ joint @ effect'`. Summing over the channels first is far quicker where there are many."""
+        covariance = self.coupling.covariance[groups]
+        reach = self.coupling.reach[groups]
+        n_latent = covariance.shape[-1]
+        blocks = joint.reshape(-1, n_latent, len(joint) // n_latent, n_latent).swapaxes(1, 2)
+        mixed = covariance @ np.tensordot(reach, blocks[1:, 0], axes=1)
+        of_channels = np.tensordot(reach[:, :, None] * reach[:, None, :], blocks[1:, 1:], axes=2)
+        return blocks[0, 0] + mixed + mixed.mT + covariance @ of_channels @ covariance
 
     def _each_cluster(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each cluster's samples, and the joint covariance of their h, (samples, H, samples, H)."""

@@ -33,6 +33,7 @@ LARGEST_SKEWED_SHARE = 0.05
 
 DUPLICATE_DISTANCE = 0.03
 """Between the sketches of two features."""
+SEARCHED_COORDINATES = 3
 FEWEST_CELLS_FOR_DUPLICATES = 10
 
 # A feature is padded if it is common, and yet has no detection in a donor in which many were expected.
@@ -198,14 +199,11 @@ def duplicates(sketches: np.ndarray, n_cells: int) -> np.ndarray:
         return repeated
     sketches = sketches * np.sign(sketches[:, :1])
 
-    # Sorting by the first coordinate rules out nearly all features at no cost.
-    order = np.argsort(sketches[:, 0])
-    is_near_next = np.diff(sketches[order, 0]) < DUPLICATE_DISTANCE
-    suspects = np.union1d(order[:-1][is_near_next], order[1:][is_near_next])
-
-    pairs = KDTree(sketches[suspects]).query_pairs(DUPLICATE_DISTANCE, output_type="ndarray")
-    later = pairs[:, 1]
-    repeated[suspects[later]] = True
+    # In a few dimensions the tree finds its candidates much sooner, and they are still few.
+    tree = KDTree(sketches[:, :SEARCHED_COORDINATES], balanced_tree=False)
+    earlier, later = tree.query_pairs(DUPLICATE_DISTANCE, output_type="ndarray").T
+    distances = np.linalg.norm(sketches[earlier] - sketches[later], axis=1)
+    repeated[later[distances <= DUPLICATE_DISTANCE]] = True
     if repeated.any():
         logger.info("Leaving out %d features that duplicate another.", repeated.sum())
     return repeated

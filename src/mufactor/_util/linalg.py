@@ -8,6 +8,7 @@ from functools import cache
 import numba
 import numpy as np
 
+from . import parallel
 from .compiled import vectorised_kernel
 
 LANES = 64
@@ -102,14 +103,14 @@ class RowProducts:
         """`Σ_p weights[n, p] row_p row_p'`, as (n, d, d)."""
         if self.outer is None:
             return (self.rows.T * weights[:, None, :]) @ self.rows
-        return unpack((weights @ self.outer.T).T)
+        return unpack(parallel.product(weights, self.outer.T).T)
 
     def forms(self, matrices: np.ndarray) -> np.ndarray:
         """`row_p' matrices[n] row_p`, as (n, p)."""
         if self.outer is None:
             return np.einsum("npk,pk->np", self.rows @ matrices, self.rows)
         packed = pack(symmetric(matrices)) * multiplicity(self.rows.shape[1])
-        return packed.T @ self.outer
+        return parallel.product(packed.T, self.outer)
 
 
 def symmetric(matrices: np.ndarray) -> np.ndarray:

@@ -14,11 +14,13 @@ from ..._model.structure import Structure
 from ..._util import linalg
 from ..._util.grouping import mean_by, sum_by
 from ..level_prior import NEGLIGIBLE, OFFSET_DF
-from .groups import Groups
+from .covariance import WithinCovariance
 
 FIRST_RATIO = 0.02
 """The τ²/ψ that weighs the samples before any is estimated."""
-ROUNDS = 8
+MOST_ROUNDS = 8
+SETTLED_CHANGE = 0.1
+"""Of log τ² in one round, as a root mean square."""
 
 
 class BetweenFit(NamedTuple):
@@ -35,18 +37,14 @@ class BetweenFit(NamedTuple):
 
 
 def fit_between(
-    problem: Problem,
-    groups: Groups,
-    structure: Structure,
-    coefficients: np.ndarray,
-    loadings: np.ndarray,
-    psi: np.ndarray,
+    covariance: WithinCovariance, structure: Structure, loadings: np.ndarray, psi: np.ndarray
 ) -> BetweenFit:
     """Split the samples' means into covariates, factors and offsets, and the last two among the levels."""
+    problem = covariance.scatter.problem
+    groups = covariance.scatter.groups
     hierarchy = problem.hierarchy
-    units_of_levels = [hierarchy.donor_of_sample] * hierarchy.has_donors
-    units_of_levels += [np.arange(hierarchy.n_samples)] * hierarchy.has_samples
-    coefficients, residuals = _regress_means(problem, groups, structure, coefficients)
+    units_of_levels = [level.unit_of_sample for level in hierarchy.levels]
+    coefficients, residuals = _regress_means(covariance, structure)
     if not units_of_levels:
         return BetweenFit(coefficients, np.zeros((len(psi), 0)), [], [])
 
@@ -69,18 +67,20 @@ def fit_between(
     return BetweenFit(coefficients, donor_loadings * sd[:, None], covariances, [ratio * psi for ratio in ratios])
 
 
-def _regress_means(
-    problem: Problem, groups: Groups, structure: Structure, coefficients: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _regress_means(covariance: WithinCovariance, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
     """Add the coefficients that don't vary within samples. Also return what is left of the means, (S, p)."""
-    coefficients = coefficients.copy()
+    problem = covariance.scatter.problem
+    groups = covariance.scatter.groups
+    coefficients = covariance.coefficients.copy()
     residuals = np.zeros(groups.sample_means.shape)
-    for modality, channel in zip(problem.modalities, groups.channel_of_modality, strict=True):
+    for modality, channel, varies in zip(
+        problem.modalities, groups.channel_of_modality, covariance.varies, strict=True
+    ):
         features = modality.features
         sizes = groups.channel_size[:, channel]
         design = groups.channel_design[:, channel]
         means = groups.sample_means[:, features] - design @ coefficients[features].T
-        columns = np.flatnonzero(structure.slope_mask[features.start, : design.shape[1]] & problem.of_samples)
+        columns = np.flatnonzero(structure.slope_mask[features.start, : design.shape[1]] & ~varies)
         root_weight = np.sqrt(sizes / (1 + FIRST_RATIO * sizes))[:, None]
         slopes = np.linalg.pinv(root_weight * design[:, columns]) @ (root_weight * means)
         coefficients[features, columns] += slopes.T
@@ -113,30 +113,34 @@ def _offset_ratios(
         n_parents = parent.max() + 1
         least = NEGLIGIBLE / np.maximum(mean_by(modality, precision.mean(axis=0), modality[-1] + 1), 1)[modality]
         ratio = np.full(len(modality), FIRST_RATIO)
-        for _ in range(ROUNDS):
+        for _ in range(MOST_ROUNDS):
             weight = precision / (1 + ratio * precision)
             parent_precision = sum_by(parent, weight, n_parents)
             parent_means = sum_by(parent, weight * means, n_parents) / parent_precision
             whitened = weight * (means - parent_means[parent])
             expected = weight * (1 - weight / parent_precision[parent])
-            ratio = _moderated_ratio(ratio, (whitened**2).sum(axis=0), expected, modality, least)
+            excess = np.einsum("up,up->p", whitened, whitened) - expected.sum(axis=0)
+            information = np.einsum("up,up->p", expected, expected)
+            previous = ratio
+            ratio = _moderated_ratio(ratio, ratio * excess, ratio**2 * information, modality, least)
+            if np.mean(np.log(ratio / previous) ** 2) < SETTLED_CHANGE**2:
+                break
         ratios.append(ratio)
-        means, precision = parent_means, parent_precision
+        means = parent_means
+        precision = parent_precision
     return ratios[::-1]
 
 
 def _moderated_ratio(
-    ratio: np.ndarray, observed: np.ndarray, expected: np.ndarray, modality: np.ndarray, least: np.ndarray
+    ratio: np.ndarray, gradient: np.ndarray, information: np.ndarray, modality: np.ndarray, least: np.ndarray
 ) -> np.ndarray:
-    """Take a fixed-point step toward the prior's centre, after scaling all of a modality's ratios together."""
-    squares = ratio**2 * observed
-    count = ratio * expected.sum(axis=0)
-    held = OFFSET_DF / (OFFSET_DF + ratio**2 * (expected**2).sum(axis=0))
-    excess = np.bincount(modality, held * (ratio * observed - count))
-    information = np.bincount(modality, held * ratio**2 * (expected**2).sum(axis=0))
-    factor = np.clip(1 + excess / np.maximum(information, 1e-300), 0.3, 3)
-    centre = (factor * np.bincount(modality) / np.bincount(modality, 1 / ratio))[modality]
-    return (squares + OFFSET_DF * np.maximum(centre, least)) / (count + OFFSET_DF)
+    """Take a scoring step for each modality's centre, then for each ratio. The derivatives are in logs, and doubled."""
+    held = OFFSET_DF / (OFFSET_DF + information)
+    centre_step = np.bincount(modality, held * gradient) / np.maximum(np.bincount(modality, held * information), 1e-300)
+    harmonic_mean = np.bincount(modality) / np.bincount(modality, 1 / ratio)
+    centre = np.maximum((harmonic_mean * np.clip(1 + centre_step, 0.3, 3))[modality], least)
+    step = (gradient + OFFSET_DF * (centre / ratio - 1)) / (information + OFFSET_DF)
+    return ratio * np.maximum(1 + step, 0.2)
 
 
 def _location_covariances(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..._model.problem import Problem
 from ..._model.structure import Structure
-from ..._util.grouping import mean_by
+from ..._util.grouping import constant_within, mean_by
 from .scatter import Scatter
 
 
@@ -19,9 +20,11 @@ class WithinCovariance:
     def __init__(self, scatter: Scatter, structure: Structure) -> None:
         groups = scatter.groups
         self.scatter = scatter
-        self.coefficients = _within_coefficients(scatter, structure)
-        """(p, c)."""
-        self.n_free = np.maximum(np.maximum(groups.feature_size - 1, 0).sum(axis=0), 1)
+        self.varies = _varying_columns(scatter.problem, structure)
+        """Which design columns vary within samples, among the cells of each modality that they act on."""
+        self.coefficients = _within_coefficients(scatter, self.varies)
+        """Of those columns, and zero for the others, (p, c)."""
+        self.n_free = np.maximum(groups.n_free, 1)
         """Each feature's degrees of freedom."""
         squares = groups.squares - (self.coefficients * groups.design_cross).sum(axis=1)
         self.variance = np.maximum(squares / self.n_free, 1e-4)
@@ -30,14 +33,12 @@ class WithinCovariance:
         self._slopes_by_pattern = has_feature[:, :, None] * self.coefficients[:, groups.varying]
 
         # Groups of one sample differ in their means if they have different modalities.
-        self._between_groups = np.zeros((0, len(squares)))
-        if len(groups.size) > len(groups.channel_size):
-            deviations = groups.deviations.copy()
-            for channel, has_channel in enumerate(groups.pattern_channels[groups.pattern].T):
-                features = groups.channel_of_feature == channel
-                design = (groups.design - groups.channel_design[groups.sample, channel]) * has_channel[:, None]
-                deviations[:, features] -= design @ self.coefficients[features].T
-            self._between_groups = (deviations * np.sqrt(groups.size)[:, None]).astype(np.float32)
+        self._between_groups = groups.deviations.astype(np.float32)
+        for channel in range(groups.channel_size.shape[1] if self.coefficients.any() else 0):
+            features = groups.channel_of_feature == channel
+            design = groups.design_of_channels[groups.partial, channel]
+            self._between_groups[:, features] -= design @ self.coefficients[features].T
+        self._between_groups *= np.sqrt(groups.size[groups.partial], dtype=np.float32)[:, None]
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Multiply (p, b) vectors, in their own precision."""
@@ -54,15 +55,29 @@ class WithinCovariance:
         return product.astype(vectors.dtype, copy=False)
 
 
-def _within_coefficients(scatter: Scatter, structure: Structure) -> np.ndarray:
+def _varying_columns(problem: Problem, structure: Structure) -> np.ndarray:
+    hierarchy = problem.hierarchy
+    varies = np.zeros((len(problem.modalities), problem.design.shape[1]), dtype=bool)
+    for index, modality in enumerate(problem.modalities):
+        cells = problem.observed[:, index]
+        is_constant = constant_within(hierarchy.sample_of_cell[cells], problem.design[cells], hierarchy.n_samples)
+        varies[index] = structure.slope_mask[modality.features.start, : len(is_constant)] & ~is_constant
+    return varies
+
+
+def _within_coefficients(scatter: Scatter, varies: np.ndarray) -> np.ndarray:
     """Regress each feature on its covariates, within samples."""
-    problem, hierarchy = scatter.problem, scatter.problem.hierarchy
+    problem = scatter.problem
+    hierarchy = problem.hierarchy
     coefficients = np.zeros(scatter.groups.design_cross.shape)
-    for modality, observed in zip(problem.modalities, problem.observed.T, strict=True):
-        columns = np.flatnonzero(structure.slope_mask[modality.features.start, : coefficients.shape[1]])[1:]
-        design, samples = problem.design[:, columns][observed], hierarchy.sample_of_cell[observed]
-        design = design - mean_by(samples, design, hierarchy.n_samples)[samples]
+    for index in np.flatnonzero(varies.any(axis=1)):
+        features = problem.modalities[index].features
+        cells = problem.observed[:, index]
+        columns = np.flatnonzero(varies[index])
+        samples = hierarchy.sample_of_cell[cells]
+        design = problem.design[np.ix_(cells, columns)]
+        design -= mean_by(samples, design, hierarchy.n_samples)[samples]
         gram = design.T @ design + 1e-6 * len(design) * np.eye(len(columns))
-        cross = scatter.groups.design_cross[modality.features, columns]
-        coefficients[modality.features, columns] = np.linalg.solve(gram, cross.T).T
+        cross = scatter.groups.design_cross[features, columns]
+        coefficients[features, columns] = np.linalg.solve(gram, cross.T).T
     return coefficients

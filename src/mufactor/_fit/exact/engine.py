@@ -13,12 +13,13 @@ from ..._model.parameters import Parameters
 from ..._model.problem import KnownEffects, Modality, Problem
 from ..._model.structure import Structure
 from ..._posterior.cells import Posterior
-from ..._posterior.donors import DonorPosterior, SampleMeans
-from ..._posterior.shared_error import Coupling, SharedError
+from ..._posterior.donors import DonorPosterior
+from ..._posterior.shared_error import SharedError
 from ..._util import linalg
 from ..._util.grouping import each_group
 from ..summaries import Summaries, WithinSums
 from ..update import Step
+from .group_posterior import GroupPosterior, times_each
 from .groups import Groups
 from .scatter import Scatter, project
 from .start import gaussian_start
@@ -39,21 +40,6 @@ class ExactState(NamedTuple):
 
     def moved_to(self, parameters: Parameters, means: list[np.ndarray]) -> ExactState:
         return ExactState(parameters)
-
-
-class _GroupPosterior(NamedTuple):
-    covariance: np.ndarray
-    """V: one cell's covariance in each pattern, given its sample's effects."""
-    weights: np.ndarray
-    """Ψ⁻¹Λ."""
-    design_weights: np.ndarray
-    """What the design takes from `y' weights` in each pattern, (patterns, c, L)."""
-    mean: np.ndarray
-    """Each group's mean ζ."""
-    coupling: Coupling
-    donors: DonorPosterior
-    log_density: float
-    """All of the log-likelihood but the terms in the scatter."""
 
 
 class ExactEngine:
@@ -90,42 +76,51 @@ class ExactEngine:
 
     def summarise(self, state: ExactState) -> tuple[ExactState, Summaries]:
         """Run the E-step."""
-        parameters, groups = state.parameters, self.groups
-        fit = self._infer(parameters)
+        parameters = state.parameters
+        groups = self.groups
+        fit = GroupPosterior(self.problem, groups, parameters)
         cross, grams = self.scatter.products(fit.weights, fit.design_weights[:, groups.varying], fit.covariance)
-        cross += groups.deviations.T @ (groups.size[:, None] * fit.mean)
-        moments = self._pattern_moments(fit, grams)
-        n_design, n_varying = parameters.coefficients.shape[1], len(groups.varying)
+        cross += groups.deviations.T @ (groups.size[:, None] * fit.mean)[groups.partial]
+        moments = fit.pattern_moments(grams)
+
+        # The features are regressed on the scores `z = B x + ζ`, and not on ζ.
+        n_design = parameters.coefficients.shape[1]
         to_scores = np.eye(moments.shape[1])
         to_scores[n_design:, :n_design] = parameters.latent_coefficients
-        channel_grams = to_scores @ self._within_channels(fit, moments) @ to_scores.T
+        channel_grams = to_scores @ fit.channel_moments(moments) @ to_scores.T
         cross = np.hstack([groups.design_cross, cross]) @ to_scores.T
 
-        slopes, psi, within = parameters.slopes, parameters.dispersion, []
-        fixed = parameters.coefficients + parameters.loadings @ parameters.latent_coefficients
-        squares = groups.squares - 2 * (slopes * cross).sum(axis=1)
-        unexplained = groups.squares - 2 * (fixed * groups.design_cross).sum(axis=1)
+        precision = 1 / parameters.dispersion
+        within = []
         for modality, channel in zip(self.problem.modalities, groups.channel_of_modality, strict=True):
-            features, gram = modality.features, channel_grams[channel]
-            squares[features] += (slopes[features] @ gram * slopes[features]).sum(axis=1)
-            unexplained[features] += (fixed[features] @ gram[:n_design, :n_design] * fixed[features]).sum(axis=1)
-            within.append(WithinSums(linalg.pack(gram[None]), 1 / psi[features], cross[features].T / psi[features]))
+            scale = precision[modality.features]
+            within.append(
+                WithinSums(linalg.pack(channel_grams[None, channel]), scale, cross[modality.features].T * scale)
+            )
+        squares = self._residual_squares(parameters.slopes, cross, channel_grams)
+        noise = Slopes((squares * precision - groups.n_free) / 2, groups.n_free / 2)
+
+        fixed = parameters.coefficients + parameters.loadings @ parameters.latent_coefficients
+        beside_design = self._residual_squares(fixed, groups.design_cross, channel_grams[:, :n_design, :n_design])
+        n_varying = len(groups.varying)
         explained = np.vdot(fit.covariance, grams[:, n_varying:, n_varying:])
-        objective = fit.log_density + (explained - (unexplained / psi)[self.problem.present].sum()) / 2
-        n_free = np.maximum(groups.feature_size - 1, 0).sum(axis=0)
-        noise = Slopes((squares / psi - n_free) / 2, n_free / 2)
-        return state, Summaries(objective, fit.donors, within, moments.sum(axis=0), noise, _slopes_of_means(fit.donors))
+        objective = fit.log_density + (explained - (beside_design * precision)[self.problem.present].sum()) / 2
+        of_means = _slopes_of_means(groups, fit.donors)
+        return state, Summaries(objective, fit.donors, within, moments.sum(axis=0), noise, of_means)
 
     def posterior(self, state: ExactState) -> Posterior:
         """Infer every cell's scores."""
-        problem, groups, parameters = self.problem, self.groups, state.parameters
-        fit = self._infer(parameters)
+        problem = self.problem
+        groups = self.groups
+        parameters = state.parameters
+        fit = GroupPosterior(problem, groups, parameters)
         # What a cell's score adds to its own projection is the same throughout its group.
         group_scores = fit.mean + fit.donors.location[groups.sample] + groups.design @ parameters.latent_coefficients.T
-        group_scores -= _each(fit.covariance[groups.pattern], groups.means @ fit.weights)
+        group_scores -= times_each(fit.coupling.covariance, groups.means @ fit.weights)
         design_weights = (fit.design_weights @ fit.covariance + parameters.latent_coefficients.T)[:, groups.varying]
-        constants = fit.weights, design_weights, fit.covariance, group_scores, groups.pattern
-        work = partial(_block_scores, problem.modalities, *constants)
+        work = partial(
+            _block_scores, problem.modalities, fit.weights, design_weights, fit.covariance, group_scores, groups.pattern
+        )
         pieces = problem.blocks.total(work, groups.of_cell, groups.design_deviations)
         return Posterior(
             problem,
@@ -137,102 +132,22 @@ class ExactEngine:
             weight=fit.donors.evidence.weight,
         )
 
-    def _infer(self, parameters: Parameters) -> _GroupPosterior:
-        groups, phi = self.groups, parameters.cell_covariance
-        (n_samples, n_channels), n_latent = groups.channel_size.shape, len(phi)
-        weights = parameters.loadings / parameters.dispersion[:, None] * self.problem.present[:, None]
-        information, design_weights = self._channel_sums(parameters, weights)
-        system = np.eye(n_latent) + phi @ np.tensordot(groups.pattern_channels, information, axes=1)
-        covariance = linalg.symmetric(np.linalg.solve(system, phi[None]))
-
-        design = groups.design[:, None] - groups.channel_design[groups.sample]
-        design *= groups.pattern_channels[groups.pattern][:, :, None]
-        gradient = groups.deviations @ weights + np.tensordot(design, design_weights, axes=2)
-        mean = _each(covariance[groups.pattern], gradient)
-        # The cells' own posteriors treat the samples' means as known. Taking that information back out
-        # leaves what the deviations alone say about the channel means.
-        blocks = (groups.overlap @ covariance.reshape(-1, n_latent**2)).reshape(-1, n_channels, n_channels, *phi.shape)
-        base = blocks.transpose(0, 1, 3, 2, 4).reshape(n_samples, n_channels * n_latent, -1)
-        removed = np.einsum("sm,mn,mkl->smknl", groups.channel_size, np.eye(n_channels), information).reshape(
-            base.shape
-        )
-        coupling = Coupling.of(base, removed, groups.of_cell, groups.sample, groups.reach, covariance[groups.pattern])
-        base_mean = groups.channel_means(mean).reshape(n_samples, -1)
-        cell_mean = _each(coupling.widen, base_mean)
-        evidence = SampleMeans(
-            groups.sample_means,
-            groups.feature_size / parameters.dispersion,
-            groups.channel_of_modality,
-            groups.channel_design,
-            cell_mean.reshape(n_samples, n_channels, n_latent),
-            linalg.symmetric(coupling.widen @ base),
-        )
-        donors = DonorPosterior(self.problem, parameters, evidence)
-
-        restored = _each(removed, cell_mean)
-        log_density = donors.log_evidence + 0.5 * (
-            np.vdot(groups.size[:, None] * gradient, mean)
-            + np.vdot(base_mean, restored)
-            - groups.size @ np.linalg.slogdet(system)[1][groups.pattern]
-            + np.linalg.slogdet(coupling.widen)[1].sum()
-            - groups.feature_size.sum(axis=0) @ np.log(2 * np.pi * parameters.dispersion * self.problem.scale**2)
-        )
-        pull = (restored + _each(coupling.widen.mT, donors.pull.reshape(n_samples, -1))).reshape(donors.pull.shape)
-        mean += _each(coupling.covariance, np.einsum("gm,gmk->gk", groups.reach, pull[groups.sample]))
-        by_pattern = np.tensordot(groups.pattern_channels, design_weights, axes=1)
-        return _GroupPosterior(covariance, weights, by_pattern, mean, coupling, donors, log_density)
-
-    def _channel_sums(self, parameters: Parameters, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`Λ'Ψ⁻¹Λ` and `-(C + ΛB)'Ψ⁻¹Λ` over each channel's features."""
-        n_design, slopes = parameters.coefficients.shape[1], parameters.slopes
-        sums = np.zeros((self.groups.channel_size.shape[1], slopes.shape[1], weights.shape[1]))
+    def _residual_squares(self, slopes: np.ndarray, cross: np.ndarray, channel_grams: np.ndarray) -> np.ndarray:
+        """Sum each feature's squared residuals within samples. `slopes` and `cross` are (p, d), the grams (M, d, d)."""
+        terms = -2 * cross
         for modality, channel in zip(self.problem.modalities, self.groups.channel_of_modality, strict=True):
-            sums[channel] += slopes[modality.features].T @ weights[modality.features]
-        information = sums[:, n_design:]
-        return information, -(sums[:, :n_design] + parameters.latent_coefficients.T @ information)
-
-    def _pattern_moments(self, fit: _GroupPosterior, grams: np.ndarray) -> np.ndarray:
-        """`E Σ (x, ζ)(x, ζ)'` over each pattern's cells."""
-        groups, covariance = self.groups, fit.covariance
-        (n_patterns, n_design, n_latent), n_varying = fit.design_weights.shape, len(groups.varying)
-        embed = np.zeros((n_patterns, n_design + n_latent, n_varying + n_latent))
-        embed[:, groups.varying, np.arange(n_varying)] = 1
-        embed[:, n_design:, n_varying:] = covariance
-        moments = embed @ grams @ embed.mT
-        means = np.hstack([groups.design, fit.mean])
-        for pattern in range(n_patterns):
-            members = groups.pattern == pattern
-            moments[pattern] += (means[members].T * groups.size[members]) @ means[members]
-            moments[pattern, n_design:, n_design:] += groups.size[members].sum() * covariance[pattern]
-        widen, n_channels = fit.coupling.widen, groups.reach.shape[1]
-        shared = widen.mT @ (fit.coupling.removed - fit.donors.sample_curvature @ widen)
-        shared = shared.reshape(-1, n_channels, n_latent, n_channels, n_latent).transpose(0, 1, 3, 2, 4)
-        shared = (groups.overlap.T @ shared.reshape(-1, n_latent**2)).reshape(covariance.shape)
-        moments[:, n_design:, n_design:] += covariance @ shared @ covariance
-        return linalg.symmetric(moments)
-
-    def _within_channels(self, fit: _GroupPosterior, moments: np.ndarray) -> np.ndarray:
-        """`E Σ (x, ζ)(x, ζ)'` over each channel's cells, around their samples' means."""
-        groups, prior = self.groups, fit.donors.evidence.cell_covariance
-        (n_samples, n_channels), n_latent = groups.channel_size.shape, fit.mean.shape[1]
-        means = groups.channel_means(np.hstack([groups.design, fit.mean])).transpose(1, 0, 2)
-        within = np.tensordot(groups.pattern_channels.T, moments, axes=1)
-        within -= (means.mT * groups.channel_size.T[:, None, :]) @ means
-        covariance = prior - prior @ fit.donors.sample_curvature @ prior
-        covariance = covariance.reshape(n_samples, n_channels, n_latent, n_channels, n_latent)
-        within[:, -n_latent:, -n_latent:] -= np.einsum("sm,smkml->mkl", groups.channel_size, covariance)
-        return linalg.symmetric(within)
+            terms[modality.features] += slopes[modality.features] @ channel_grams[channel]
+        return self.groups.squares + np.einsum("pd,pd->p", slopes, terms)
 
 
-def _slopes_of_means(donors: DonorPosterior) -> Slopes:
+def _slopes_of_means(groups: Groups, donors: DonorPosterior) -> Slopes:
     """Find what the samples' means say about ψ."""
     observed, expected = donors.squared_residuals
-    noise = 0.5 / np.where(donors.evidence.weight > 0, donors.evidence.weight, np.inf)
-    return Slopes(((observed - expected) * noise).sum(axis=0), (expected * noise).sum(axis=0))
-
-
-def _each(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return (matrices @ vectors[:, :, None])[:, :, 0]
+    # A sample's mean has the variance ψ / n.
+    half_psi = donors.parameters.dispersion / 2
+    of_observed = np.einsum("sp,sp->p", observed, groups.inverse_size)
+    of_expected = np.einsum("sp,sp->p", expected, groups.inverse_size)
+    return Slopes(half_psi * (of_observed - of_expected), half_psi * of_expected)
 
 
 def _block_scores(
@@ -246,8 +161,10 @@ def _block_scores(
     groups: np.ndarray,
     design: np.ndarray,
 ) -> list[np.ndarray]:
-    scores, patterns = project(modalities, weights, block, len(groups)), pattern_of_group[groups]
-    for pattern, cells in each_group(patterns):
-        scores[cells] = scores[cells] @ covariance[pattern] + design[cells] @ design_weights[pattern]
+    scores = project(modalities, weights, block, len(groups))
+    for pattern, cells in each_group(pattern_of_group[groups]):
+        scores[cells] = scores[cells] @ covariance[pattern]
+        if design.size:
+            scores[cells] += design[cells] @ design_weights[pattern]
     scores += group_scores[groups]
     return [scores]

@@ -31,6 +31,9 @@ class Groups:
         self.pattern = pattern_of_cell[groups.first_row]
         self.pattern_channels, channel = np.unique(patterns, axis=1, return_inverse=True)
         self.channel_of_modality = channel.ravel()
+        self.channel_of_feature = self.channel_of_modality[problem.modality_of_feature]
+        self.partial = np.flatnonzero(self.size < hierarchy.sample_sizes[self.sample])
+        """The groups that are only part of their sample."""
         self._average_channels(hierarchy.n_samples)
         self._summarise_design(problem, pattern_of_cell)
         self._summarise_data(problem)
@@ -59,6 +62,9 @@ class Groups:
     def _summarise_design(self, problem: Problem, pattern_of_cell: np.ndarray) -> None:
         self.design = mean_by(self.of_cell, problem.design, len(self.size))
         self.channel_design = self.channel_means(self.design)
+        has_channel = self.pattern_channels[self.pattern][:, :, None]
+        self.design_of_channels = has_channel * (self.design[:, None] - self.channel_design[self.sample])
+        """Each group's design less its sample's mean, in the channels that it has, (G, M, c)."""
         self.varying = np.flatnonzero(~constant_within(self.of_cell, problem.design, len(self.size)))
         self.design_deviations = problem.design[:, self.varying] - self.design[:, self.varying][self.of_cell]
         by_pattern = [self.design_deviations[cells] for cells in rows_by(pattern_of_cell, len(self.pattern_channels))]
@@ -67,16 +73,26 @@ class Groups:
     def _summarise_data(self, problem: Problem) -> None:
         work = partial(_block_sums, problem.modalities)
         sums, squares, products = problem.blocks.total(work, self.of_cell, self.design_deviations)
-        self.channel_of_feature = self.channel_of_modality[problem.modality_of_feature]
         self.feature_size = self.channel_size[:, self.channel_of_feature] * problem.present
-        totals = np.hstack([piece.full(len(self.size)) for piece in sums]) / problem.scale * problem.present
-        self.means = totals / self.size[:, None]
-        self.sample_means = sum_by(self.sample, totals, len(self.channel_size)) / np.maximum(self.feature_size, 1)
-        observed = self.pattern_channels[self.pattern][:, self.channel_of_feature]
-        self.deviations = (self.means - self.sample_means[self.sample]) * observed
-        """Group means less their sample's, (G, p)."""
-        self.squares = squares / problem.scale**2 - (self.feature_size * self.sample_means**2).sum(axis=0)
-        self.design_cross = self.deviations.T @ (self.size[:, None] * self.design)
+        """How many of each sample's cells have each feature, (S, p)."""
+        is_measured = self.feature_size > 0
+        self.inverse_size = is_measured / np.maximum(self.feature_size, 1)
+        self.n_values = self.feature_size.sum(axis=0)
+        self.n_free = self.n_values - is_measured.sum(axis=0)
+        """Each feature's degrees of freedom within samples."""
+
+        totals = np.hstack([piece.full(len(self.size)) for piece in sums])
+        totals *= problem.present / problem.scale
+        sample_totals = sum_by(self.sample, totals, len(self.channel_size))
+        self.sample_means = sample_totals * self.inverse_size
+        self.means = np.divide(totals, self.size[:, None], out=totals)
+        self.deviations = self.means[self.partial]
+        """The `partial` groups' means less their sample's, with a column for each feature."""
+        self.deviations -= self.sample_means[self.sample[self.partial]]
+        self.deviations *= self.pattern_channels[:, self.channel_of_feature][self.pattern[self.partial]]
+
+        self.squares = squares / problem.scale**2 - np.einsum("sp,sp->p", sample_totals, self.sample_means)
+        self.design_cross = self.deviations.T @ (self.size[:, None] * self.design)[self.partial]
         """Like `squares`, around the samples' means: `Σ y x'`, (p, c)."""
         self.design_cross[:, self.varying] += products / problem.scale[:, None]
 

@@ -79,7 +79,7 @@ class Scatter:
         groups = self.groups
         if not all(modality.suits_single_precision for modality in problem.modalities):
             weights = weights.astype(float)
-        group_scores = groups.means @ weights
+        group_scores = parallel.product(groups.means, weights)
         work = partial(_block_products, problem.modalities, weights, design_weights, mix, group_scores, groups.pattern)
         cross, grams = blocks.total(work, groups.of_cell, groups.design_deviations)
         return Products(cross / problem.scale[:, None], grams)
@@ -110,8 +110,10 @@ def _block_products(
     scores -= group_scores[groups]
     grams = np.zeros((n_patterns, n_design + width, n_design + width))
     for pattern, cells in each_group(pattern_of_group[groups]):
-        projected = scores[cells] + design[cells] @ design_weights[pattern]
-        both = np.hstack([design[cells], projected])
+        projected = both = scores[cells]
+        if n_design:
+            projected = projected + design[cells] @ design_weights[pattern]
+            both = np.hstack([design[cells], projected])
         grams[pattern] = both.T @ both
         scores[cells] = projected if mix is None else projected @ mix[pattern]
     # The scores sum to zero in each group, so the data need no centring here.

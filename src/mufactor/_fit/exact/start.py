@@ -29,7 +29,7 @@ def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng
     # A model may have more factors than features, if its user insists.
     padding = 0.01 * rng.standard_normal((n_features, max(structure.n_factors - axes.shape[1], 0)))
     factor_loadings = sd * _split_subspace(np.hstack([axes / sd, padding]), structure)
-    between = fit_between(problem, scatter.groups, structure, covariance.coefficients, factor_loadings, psi)
+    between = fit_between(covariance, structure, factor_loadings, psi)
     links = structure.loading_mask[:, structure.links]
     # Only a link's first feature starts non-zero, so that the first step finds the sign of the others.
     link_loadings = 0.5 * sd * (links & (links.cumsum(axis=0) == 1))

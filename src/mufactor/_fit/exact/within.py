@@ -26,7 +26,10 @@ STEPS_BEFORE_PSI = 3
 """ψ waits for this many steps, so that the random vectors don't decide which maximum is reached."""
 LEAST_PSI = 1e-4
 """As a share of the feature's variance."""
+PSI_STEP_RANGE = 0.3, 3.0
 HIGH_LEVERAGE = 0.05
+LEAST_NOVELTY = 1e-5
+"""A direction with less of its square outside the space may be only rounding error."""
 LEAST_SIGNAL = 0.01
 """A factor whose loadings are zero would stay so in every later step."""
 
@@ -125,7 +128,7 @@ def _orthonormal_beside(directions: np.ndarray, space: np.ndarray, psi: np.ndarr
     overlap = np.linalg.solve(weighted.T @ space, weighted.T @ directions)
     directions = (directions - space @ overlap) / sizes
     values, axes = np.linalg.eigh(directions.T @ (directions * psi.astype(space.dtype)[:, None]))
-    is_new = values > 1e-5
+    is_new = values > LEAST_NOVELTY
     return directions @ (axes[:, is_new] / np.sqrt(values[is_new]))
 
 
@@ -153,12 +156,11 @@ class _Noise:
         gradient[(self.psi <= self.floor) & (gradient < 0)] = 0
         axes = scaled / np.linalg.norm(scaled, axis=0)
         move = self._scoring_move(gradient, axes, of_prior)
-        move = np.log(np.clip(1 + move, 0.3, 3))
+        move = np.log(np.clip(1 + move, *PSI_STEP_RANGE))
 
         # The expected curvature can be far from the true one, so a feature that overshoots slows down.
-        self.pace = np.where(
-            move * self.last_move < -0.5 * self.last_move**2, self.pace / 2, np.minimum(1.25 * self.pace, 1)
-        )
+        has_overshot = move * self.last_move < -0.5 * self.last_move**2
+        self.pace = np.where(has_overshot, self.pace / 2, np.minimum(1.25 * self.pace, 1))
         self.last_move = move
         self.psi = np.maximum(self.psi * np.exp(self.pace * move), self.floor)
         return float(np.abs(gradient @ move)) / 2
