@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -33,17 +33,21 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> float:
 
 
 def print_table(title: str, rows: Any) -> None:
-    """Print a DataFrame, or a list of dicts, as Markdown."""
-    table = pd.DataFrame(rows)
-    lines = [list(table), ["---"] * table.shape[1], *table.astype(object).where(table.notna(), "").to_numpy()]
-    print(f"\n### {title}\n")
-    for line in lines:
-        print(
-            "|",
-            " | ".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in line),
-            "|",
-            flush=True,
-        )
+    """Print a DataFrame or dicts as Markdown. The rows of an iterator are printed as they come."""
+    print(f"\n### {title}\n", flush=True)
+    if not isinstance(rows, Iterator):
+        table = pd.DataFrame(rows)
+        rows = table.astype(object).where(table.notna(), "").to_dict("records")
+    for index, row in enumerate(rows):
+        if index == 0:
+            _print_line(row)
+            _print_line(["---"] * len(row))
+        _print_line(row.values())
+
+
+def _print_line(values: Iterable[Any]) -> None:
+    cells = (f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def measured(work: Callable[[], Any]) -> tuple[float, float]:

@@ -9,13 +9,13 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-import common  # noqa: F401 (puts `helpers` on the path)
-import helpers
+import numpy as np
 import scanpy as sc
 from anndata import AnnData
-from common import SHARED, print_table, timed
-from inputs import log_normalised
+from common import measured, print_table, timed
+from inputs import N_FACTORS, log_normalised
 from mudata import MuData
+from scipy import sparse
 
 import mufactor as mf
 
@@ -39,10 +39,6 @@ def shapes() -> Iterator[tuple[str, AnnData | MuData, int]]:
         simulate(20_000, sizes, n_factors=20, n_donors=24, missing=0.3),
         20,
     )
-    if SHARED.is_dir():
-        kang = helpers.read_kang(SHARED)
-        yield "Kang, 2,000 genes", kang[:, kang.var["highly_variable"]].copy(), 15
-        yield "Zhao, 5,000 × 300", helpers.read_zhao(SHARED), 15
 
 
 def beside_pca() -> None:
@@ -54,6 +50,25 @@ def beside_pca() -> None:
         theirs = timed(partial(sc.pp.pca, adata, n_factors), 2)
         rows.append({"data": name, "tl.factor": ours, "sc.pp.pca": theirs, "ratio": ours / theirs})
     print_table("Seconds, on other shapes", rows)
+
+
+def peaks() -> None:
+    rng, n_cells, n_peaks = np.random.default_rng(0), 20_000, 100_000
+    loadings = np.zeros((N_FACTORS, n_peaks), np.float32)
+    loadings[np.arange(n_peaks) % N_FACTORS, np.arange(n_peaks)] = rng.uniform(0.2, 0.9, n_peaks)
+    level = rng.normal(-4, 0.7, n_peaks).astype(np.float32)
+    rates = (
+        np.exp(rng.standard_normal((200, N_FACTORS), np.float32) @ loadings + level) for _ in range(n_cells // 200)
+    )
+    matrix = sparse.vstack([sparse.csr_array(rng.random(rate.shape, np.float32) < rate) for rate in rates]).astype("f4")
+    tf_idf = (
+        sparse.diags_array(1e4 / matrix.sum(axis=1)) @ matrix @ sparse.diags_array(n_cells / (matrix.sum(axis=0) + 1))
+    )
+    adata = AnnData(tf_idf.log1p().astype(np.float32).sorted_indices(), obs={"donor": np.arange(n_cells) % 12})
+    del matrix, tf_idf
+    seconds, memory = measured(partial(mf.tl.factor, adata, N_FACTORS, donor_key="donor", progress=False))
+    row = {"non-zero": f"{adata.X.nnz / n_cells / n_peaks:.1%}", "seconds": seconds, "MB above input": round(memory)}
+    print_table("20,000 cells × 100,000 TF-IDF peaks", [row])
 
 
 def every_method() -> None:
@@ -97,6 +112,7 @@ def starting() -> None:
 
 def main() -> None:
     beside_pca()
+    peaks()
     every_method()
     starting()
 
