@@ -35,7 +35,9 @@ def assert_expected_tables(data):
     found = tables_of(data)
     assert found.keys() == data.uns["expected"].keys()
     for name, expected in data.uns["expected"].items():
-        np.testing.assert_allclose(found[name], expected, rtol=1e-5, atol=1e-6, err_msg=name)
+        # For counts these come from an iteration, which stopped at changes of 1e-4 when they were stored.
+        is_iterated = name.startswith(("imputed", "residuals")) and mf.get.model(data).objective_ == "variational_bound"
+        np.testing.assert_allclose(found[name], expected, rtol=1e-3 if is_iterated else 1e-5, atol=1e-6, err_msg=name)
 
 
 class TestFormat1:

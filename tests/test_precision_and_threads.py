@@ -72,15 +72,9 @@ def test_counts_in_single_precision_give_the_fit_of_double_precision(cells, monk
     engines = record_instances(monkeypatch, VariationalEngine)
     of_float32 = fit(matrices["counts"], donors)
     of_float64 = fit(matrices["counts"].astype(np.float64), donors)
-    assert {engine.dtype for engine in engines} == {np.float32}
+    assert {engine.passes.dtype for engine in engines} == {np.float32}
 
-    initialise = VariationalEngine.__init__
-
-    def in_double_precision(engine, *arguments, **options):
-        initialise(engine, *arguments, **options)
-        engine.dtype = np.float64
-
-    monkeypatch.setattr(VariationalEngine, "__init__", in_double_precision)
+    monkeypatch.setattr("mufactor._fit.variational.passes.SINGLE_PRECISION_ENTRIES", np.inf)
     double = fit(matrices["counts"].astype(np.float64), donors)
     assert not np.array_equal(of_float64.scores, double.scores), "The precision didn't change."
     assert_same_fit(of_float32, double, tolerance=2e-4)

@@ -48,6 +48,19 @@ class Blocks:
             return self
         return Blocks(self.sources, self.cells[order])
 
+    def take(self, cells: np.ndarray) -> Blocks:
+        """Keep some cells, and number them from zero. If they are few, they are read from disk or Dask only once."""
+        taken = Blocks([source.take(cells) for source in self.sources], np.arange(len(cells)))
+        if self.in_memory or len(cells) * self.entries_per_cell > CACHED_ENTRIES:
+            return taken
+        blocks = taken.total(_listed)
+        sources = []
+        for index, source in enumerate(taken.sources):
+            matrix = matrices.stack([block[index].matrix for block in blocks if len(block[index].cells)])
+            has_modality = source.rows >= 0
+            sources.append(Source(matrix, rows=np.where(has_modality, np.cumsum(has_modality) - 1, -1)))
+        return Blocks(sources, taken.cells)
+
     def per_cell(self, pieces: list[np.ndarray], n_cells: int) -> np.ndarray:
         """Put the blocks' rows back in the order of the cells. The list is emptied, to free each piece once copied."""
         out = np.zeros((n_cells, *pieces[0].shape[1:]), pieces[0].dtype)
@@ -100,3 +113,7 @@ class Blocks:
         if n_cells_so_far * self.entries_per_cell <= CACHED_ENTRIES:
             self._cache[index] = block
         return block
+
+
+def _listed(block: Block) -> list[Block]:
+    return [block]

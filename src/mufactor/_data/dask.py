@@ -85,15 +85,6 @@ def _parts(source: Source, pieces: list[np.ndarray]) -> list[Delayed]:
     return parts
 
 
-def _stack(pieces: list[Any], axis: int) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    if not sparse.issparse(pieces[0]):
-        return np.concatenate(pieces, axis=axis)
-    stack = sparse.vstack if axis == 0 else sparse.hstack
-    return stack(pieces, format="csr")
-
-
 def _unwrap(opaque: _Opaque) -> Any:
     return opaque.value
 
@@ -104,13 +95,13 @@ def _take_strip(chunks: list[Any], rows: _Opaque) -> Any:
     for chunk in chunks:
         by_rows = chunk.tocsr() if sparse.issparse(chunk) else chunk
         taken.append(matrices.take_rows(by_rows, rows.value))
-    return _stack(taken, axis=1)
+    return matrices.stack(taken, axis=1)
 
 
 def _read_strips(strips: list[Any], plan: _Opaque) -> Part:
     read, rows = plan.value
     # Where no cell has the modality there are no strips, and the matrix isn't looked at.
-    matrix = _stack(strips, axis=0) if strips else None
+    matrix = matrices.stack(strips, axis=0) if strips else None
     return read(matrix, rows)
 
 

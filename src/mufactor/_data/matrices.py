@@ -111,6 +111,16 @@ def _widened(matrix: Matrix, present: np.ndarray) -> Matrix:
     return sparse.csr_array((matrix.data, places[matrix.indices], matrix.indptr), shape=shape)
 
 
+def stack(pieces: list[Any], axis: int = 0) -> Any:
+    """Join matrices that are all dense or all sparse."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if not sparse.issparse(pieces[0]):
+        return np.concatenate(pieces, axis=axis)
+    join = sparse.vstack if axis == 0 else sparse.hstack
+    return join(pieces, format="csr")
+
+
 def to_dense(matrix: Matrix) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 

@@ -54,6 +54,11 @@ class Source:
         # Whole rows are read before the features are taken from them.
         return max(self.n_features, n_columns / 4)
 
+    def take(self, cells: np.ndarray) -> Source:
+        """Keep some cells."""
+        argument = None if self.transform_argument is None else self.transform_argument[cells]
+        return replace(self, rows=self.rows[cells], transform_argument=argument)
+
     def with_columns(self, columns: np.ndarray) -> Source:
         """Keep some of the matrix's columns."""
         keeps_all = np.array_equal(columns, np.arange(self.matrix.shape[1]))

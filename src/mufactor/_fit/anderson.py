@@ -11,6 +11,8 @@ from .engine import State
 from .summaries import Summaries
 
 MEMORY = 8
+MEMORY_BYTES = 2**28
+"""Of a state with very many cells, fewer steps are remembered, but at least two."""
 
 
 class Anderson:
@@ -32,7 +34,8 @@ class Anderson:
         self._outputs.append(coordinates_of(stepped))
         self._ends.append(end)
         self._changes.append(change)
-        self._keep(MEMORY)
+        n_bytes = sum(values.nbytes for values in stepped.means())
+        self._keep(int(np.clip(MEMORY_BYTES // max(n_bytes, 1), 2, MEMORY)))
         if len(self._outputs) == 1:
             return None
 

@@ -51,7 +51,7 @@ def plan_fit(observations: Observations, options: Options) -> Plan:
 @parallel.instead_of_blas()
 def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     """Estimate the parameters from nothing."""
-    engine = engine_for(plan.problem, plan.layout.structure)
+    engine = engine_for(plan.problem, plan.layout.structure, lean=True)
     start = engine.start(plan.layout.structure, np.random.default_rng(plan.options.rng))
     fit, posterior = _finish(engine, plan, start)
     warn_unless_converged(fit)

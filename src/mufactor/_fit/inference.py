@@ -18,10 +18,10 @@ from .result import FitResult
 from .variational.engine import VariationalEngine
 
 
-def engine_for(problem: Problem, structure: Structure) -> Engine:
-    """Choose the exact engine wherever it applies."""
-    check_memory(problem, structure)
-    return ExactEngine(problem) if problem.is_exact else VariationalEngine(problem, structure.n_varying)
+def engine_for(problem: Problem, structure: Structure, *, lean: bool = False) -> Engine:
+    """Choose the exact engine wherever it applies. `lean` says that the posterior only has to give stored results."""
+    check_memory(problem, structure, lean=lean)
+    return ExactEngine(problem) if problem.is_exact else VariationalEngine(problem, structure.n_varying, lean=lean)
 
 
 def pose(fit: FitResult, observations: Observations) -> Problem:

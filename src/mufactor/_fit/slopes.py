@@ -7,9 +7,8 @@ import numpy as np
 from .._model.structure import Structure
 from .._posterior.donors import DonorPosterior
 from .._util import linalg, parallel
+from .step_length import safe_share
 from .summaries import Summaries, WithinSums
-
-LARGEST_ETA_STEP = 3.0
 
 
 def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) -> np.ndarray:
@@ -30,9 +29,9 @@ def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) 
         return [system.solve(features, slopes[features], structure.slope_mask[features], has_offsets)]
 
     change = np.vstack(parallel.total(solve, pieces, worthwhile=slopes.size * slopes.shape[1] > 2**18)) - slopes
-    if summaries.extent is not None:
-        reach = np.linalg.norm(change * summaries.extent, axis=1) * problem.has_curved_link
-        change /= np.maximum(reach / LARGEST_ETA_STEP, 1)[:, None]
+    if summaries.extremes is not None:
+        largest_change = np.abs(summaries.extremes @ change.T).max(axis=0)
+        change *= safe_share(largest_change * problem.has_curved_link)[:, None]
     return change
 
 
@@ -60,9 +59,9 @@ class _NormalEquations:
         pair_precision, response = self.donors.pair_precision[:, features], self.donors.evidence.response[:, features]
         right, current = within.cross[:, columns], current * mask
         if within.tilt is not None:
-            tilt = within.tilt[:, columns]
-            whitened = offsets.whiten(response + np.einsum("spd,pd->sp", tilt, current))
-            right = right + np.einsum("spd,sp->dp", tilt, whitened)
+            tilt = within.tilt[columns].T
+            whitened = offsets.whiten(response + (tilt * current.T).sum(axis=0))
+            right = right + tilt * whitened.sum(axis=0)
         else:
             whitened = offsets.whiten(response)
         right = right + self.means.T @ whitened
@@ -76,9 +75,11 @@ class _NormalEquations:
         gram = self.pair_moments @ pair_precision + self.ridge
         gram += within.gram[:, columns] if within.gram_scale is None else within.gram * within.gram_scale[columns]
         if within.tilt is not None:
-            left = (tilt + 2 * self.means[:, None]).transpose(1, 2, 0)
-            pulled = np.stack([offsets.whiten(column) for column in np.moveaxis(tilt, 2, 0)], axis=2)
-            gram += linalg.pack(linalg.symmetric(left @ pulled.transpose(1, 0, 2)))
+            # The samples' regressors are `means + tilt`.
+            ones = offsets.whiten(np.ones_like(response))
+            partner = self.means.T @ ones + tilt * ones.sum(axis=0) / 2
+            rows, others = linalg.triangle(len(tilt))
+            gram += tilt[rows] * partner[others] + partner[rows] * tilt[others]
         damping = _restrict(gram, mask)
         return linalg.solve_packed(gram, right * mask.T + damping * current.T).T
 

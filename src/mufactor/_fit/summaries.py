@@ -19,7 +19,7 @@ class WithinSums(NamedTuple):
     cross: np.ndarray
     """`E Σ w d y`, (c + L, features)."""
     tilt: np.ndarray | None = None
-    """Each feature's weighted mean of d less the plain mean, (S, features, c + L), where they differ."""
+    """Each feature's weighted mean of d less the plain mean, over all samples: (features, c + L)."""
 
 
 class Summaries(NamedTuple):
@@ -34,5 +34,5 @@ class Summaries(NamedTuple):
     """Of the dispersions, from the sums within samples."""
     slopes_of_means: Slopes = Slopes()
     """What the samples' means add to those, where `slopes` leave them out."""
-    extent: np.ndarray | None = None
-    """The largest size of each regressor, to limit the steps of features that have a non-linear link."""
+    extremes: np.ndarray | None = None
+    """The regressors of the most extreme cells, (cells, c + L), which show how far a step of the slopes moves η."""

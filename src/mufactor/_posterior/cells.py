@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,15 @@ from .shared_error import SharedCovariances, SharedError
 
 TILE_ENTRIES = 2**18
 """How many entries are predicted at a time."""
+
+
+class Projected(NamedTuple):
+    """`Λ' W t` as `unshrunk` describes it, where an engine has taken it on its way."""
+
+    weight: np.ndarray
+    """W, (p,)."""
+    values: np.ndarray
+    """(cells, modalities, L)."""
 
 
 @dataclass
@@ -39,6 +48,9 @@ class Posterior:
     """Each sample's summed weights, (samples, p)."""
     known_covariance: np.ndarray | None = None
     """What effects that were taken as known add to each group's covariance, (groups, L, L)."""
+    own_variance: np.ndarray | None = None
+    """Each cell's own variances, where its row of `own_covariance` is only the mean of similar cells."""
+    projected: Projected | None = None
 
     @cached_property
     def shared_covariances(self) -> SharedCovariances:
@@ -55,10 +67,12 @@ class Posterior:
 
     def variances(self, n_factors: int) -> np.ndarray:
         """Find the marginal variances of the first latent columns, (cells, factors)."""
-        diagonal = np.diag(linalg.positions(n_factors))
-        own_variance = self.own_covariance[:, diagonal]
-        if self.own_index is not None:
-            own_variance = own_variance[self.own_index]
+        if self.own_variance is not None:
+            own_variance = self.own_variance[:, :n_factors]
+        else:
+            own_variance = self.own_covariance[:, np.diag(linalg.positions(n_factors))]
+            if self.own_index is not None:
+                own_variance = own_variance[self.own_index]
         of_groups = np.einsum("gkk->gk", self.shared_covariances.of_groups)[:, :n_factors]
         variance = of_groups[self.shared.coupling.group_of_cell]
         variance += own_variance

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data.source import Block
+from .._model.families import Family, Sites
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._model.structure import Structure
@@ -36,14 +37,14 @@ def unshrunk_projections(posterior: Posterior, structure: Structure, included: n
     parameters = posterior.parameters
     loadings = parameters.loadings[:, structure.scored]
 
-    # These weights are best for the mean of a typical sample, and are the same for all cells.
-    n_measuring = np.maximum((posterior.weight > 0).sum(axis=0), 1)
-    weight = weight_of_mean(posterior.weight.sum(axis=0) / n_measuring, parameters)
-    if included is not None:
-        weight = weight * included
-    weighted_loadings = loadings * weight[:, None]
+    if posterior.projected is not None and included is None:
+        weighted_loadings = loadings * posterior.projected.weight[:, None]
+        of_data = posterior.projected.values[:, :, structure.scored]
+    else:
+        weight = feature_weight(posterior.weight, parameters)
+        weighted_loadings = loadings * (weight if included is None else weight * included)[:, None]
+        of_data = _project_data(posterior, weighted_loadings)
 
-    of_data = _project_data(posterior, weighted_loadings)
     subtracted = parameters.coefficients * _subtracted_columns(problem, parameters)
     design = problem.design.astype(np.float32)
     n_modalities = len(problem.modalities)
@@ -57,6 +58,12 @@ def unshrunk_projections(posterior: Posterior, structure: Structure, included: n
         np.subtract(of_data[:, index], np.dot(design, design_slopes), out=values[:, index], where=has_modality)
         information[index] = loadings[features].T @ weighted_loadings[features]
     return Projections(values, information)
+
+
+def feature_weight(weight: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """Find W from the samples' summed weights. It is best for the mean of a typical sample, and the same for all."""
+    n_measuring = np.maximum((weight > 0).sum(axis=0), 1)
+    return weight_of_mean(weight.sum(axis=0) / n_measuring, parameters)
 
 
 def weight_of_mean(summed_weight: np.ndarray, parameters: Parameters) -> np.ndarray:
@@ -90,16 +97,16 @@ def _project_data(posterior: Posterior, weighted_loadings: np.ndarray) -> np.nda
         work = partial(_project_values, problem.modalities, weighted_loadings.astype(np.float32))
         pieces = problem.blocks.total(work, np.arange(problem.n_cells))
     else:
-        pieces = posterior.total(partial(_project_working_values, weighted_loadings, _mean_weight(posterior)))
+        pieces = posterior.total(
+            partial(_project_working_values, weighted_loadings, mean_weight(problem, posterior.weight))
+        )
     return problem.blocks.per_cell(pieces, problem.n_cells)
 
 
-def _mean_weight(posterior: Posterior) -> np.ndarray:
+def mean_weight(problem: Problem, weight: np.ndarray) -> np.ndarray:
     """Average each feature's weight over the cells of a sample that have its modality, (samples, p)."""
-    problem = posterior.problem
     n_cells = sum_by(problem.hierarchy.sample_of_cell, problem.observed, problem.hierarchy.n_samples)
-    mean_weight = posterior.weight / np.maximum(n_cells, 1)[:, problem.modality_of_feature]
-    return np.maximum(mean_weight, 1e-12)
+    return np.maximum(weight / np.maximum(n_cells, 1)[:, problem.modality_of_feature], 1e-12)
 
 
 def _project_values(
@@ -114,19 +121,23 @@ def _project_values(
 
 
 def _project_working_values(
-    weighted_loadings: np.ndarray, mean_weight: np.ndarray, predictions: list[Prediction]
+    weighted_loadings: np.ndarray, sample_weight: np.ndarray, predictions: list[Prediction]
 ) -> list[np.ndarray]:
-    """Other values are brought to the scale of η by one Newton step from the fitted η."""
     projected = []
     for prediction in predictions:
-        features = prediction.modality.features
-        family = prediction.modality.family
-        sites = prediction.sites
-        # Dividing by each entry's own weight would let a single count in a silent gene decide the mean.
-        typical_weight = mean_weight[:, features][prediction.samples] * family.information_share(prediction.noise)
-        if family.is_discrete:
-            relative_depth = sites.weight.sum(axis=1) / typical_weight.sum(axis=1)
-            typical_weight *= np.maximum(relative_depth, 1e-6)[:, None]
-        working = prediction.mean - prediction.log_size[:, None] + sites.gradient / typical_weight
-        projected.append(working @ weighted_loadings[features])
+        modality = prediction.modality
+        eta = prediction.mean - prediction.log_size[:, None]
+        typical_weight = sample_weight[prediction.samples, modality.features]
+        working = working_values(modality.family, eta, prediction.sites, typical_weight)
+        projected.append(working @ weighted_loadings[modality.features])
     return [np.stack(projected, axis=1).astype(np.float32)]
+
+
+def working_values(family: Family, eta: np.ndarray, sites: Sites, typical_weight: np.ndarray) -> np.ndarray:
+    """Bring values to the scale of η by one Newton step from the fitted η, which lacks the size factors here."""
+    # Dividing by each entry's own weight would let a single count in a silent gene decide the mean.
+    step = sites.gradient / typical_weight
+    if family.is_discrete:
+        relative_depth = sites.weight.sum(axis=1) / typical_weight.sum(axis=1)
+        step /= np.maximum(relative_depth, 1e-6)[:, None]
+    return eta + step

@@ -89,6 +89,12 @@ def solve_packed(packed: np.ndarray, right: np.ndarray) -> np.ndarray:
     return bordered[last_row]
 
 
+def times_packed(packed: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Multiply each symmetric matrix by its column of `vectors` (d, n)."""
+    vectors = np.ascontiguousarray(vectors)
+    return np.stack([np.einsum("dn,dn->n", packed[row], vectors) for row in positions(len(vectors))])
+
+
 class RowProducts:
     """Weighted Gram matrices and quadratic forms of the rows of a fixed matrix (p, d).
 

@@ -1,286 +1,260 @@
-"""The variational engine's work on one block of cells. Only a tile of a few hundred cells is ever dense."""
+"""The variational engine's work on one block of cells. Only a tile of a hundred or so cells is ever dense."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, reduce
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._data.source import Block, Part
-from ..._model.families import Link, Sites
-from ..._model.parameters import Parameters
+from ..._model.families import Link, Noise, Sites, Slopes
 from ..._model.problem import Modality
-from ..._util import linalg
 from ..._util.grouping import ByGroup, runs, tiles
-from ..._util.parallel import add
-from ..slopes import LARGEST_ETA_STEP
+from ..step_length import safe_share
+from . import kernels
+from .precisions import BinSums, Frame, TileErrors
 
-LARGE_COUNTS = 10
+TILE_ENTRIES = 2**18
+LARGE_COUNTS = 300
 """Above this, a log-likelihood is a small difference of large terms, and needs double precision."""
 
 
-class ModalitySums(NamedTuple):
-    """With weights w, regressors d and working responses t, both relative to their sample's baseline."""
+class Terms(NamedTuple):
+    """One modality's constants, in the working precision."""
 
-    by_sample: ByGroup
-    """Rows: `Σ w`, the gradient in the offsets, `Σ w t`, then `Σ w d`."""
-    gram: Any
-    cross: Any
+    modality: Modality
+    noise: Noise
     slopes: np.ndarray
+    """On the covariates that vary within samples, then on the scores: (features, R)."""
+    loadings: np.ndarray
+    """(features, V)."""
+    baseline: np.ndarray
+    """Each sample's mean η, without size factors: (samples, features)."""
+    eta_variance: np.ndarray
+    """What each sample's effects add to the variance of η, (samples, features)."""
+
+
+class Cells(NamedTuple):
+    """What a pass needs of each cell. All are relative to the mean of its sample."""
+
+    samples: np.ndarray
+    design: np.ndarray
+    log_size: np.ndarray
+    deviations: np.ndarray
+    bins: np.ndarray
+    precisions: np.ndarray
+
+
+class Tile(NamedTuple):
+    """Some cells of one bin."""
+
+    bin: int
+    places: np.ndarray
+    """Their positions in the block."""
+    cells: Cells
+    parts: list[Part]
+    products: list[np.ndarray]
+    """Each modality's loadings, as the bin's frame needs them."""
+
+    def rows(self, index: int) -> Any:
+        """Find the cells that have a modality."""
+        cells = self.parts[index].cells
+        return cells if len(cells) < len(self.places) else slice(None)
 
 
 class PassSums(NamedTuple):
     """What a pass returns: the cells' new posteriors, and sums that add across blocks."""
 
-    zeta: list[np.ndarray]
-    covariance: list[np.ndarray]
+    deviations: list[np.ndarray]
+    precisions: list[np.ndarray]
     objective: float
-    n_densities: np.ndarray
-    precision: ByGroup
-    modalities: tuple[ModalitySums, ...]
+    """The expected log-likelihood, less half of `d' Φ⁻¹ d + tr(Φ⁻¹ V) - log |V|`, before the step."""
+    by_feature: np.ndarray
+    """How many entries have a density, then the `Slopes`: (1 + fields, p)."""
+    by_sample: ByGroup
+    """The weights, and the gradients after the step: (samples, 2, p)."""
+    cross: np.ndarray
+    """The regressors times the gradients, after the step: (R, p)."""
+    by_bin: BinSums
 
 
-class _Tile(NamedTuple):
-    """Cells in the order of their samples."""
-
-    cells: np.ndarray
-    parts: list[Part]
-    samples: np.ndarray
-    regressors: np.ndarray
-    log_size: np.ndarray
-
-
-class _CellStep(NamedTuple):
-    """A Newton step for a tile's cells, with each modality's sites and its η less the sample's baseline."""
-
-    change: np.ndarray
-    precision: np.ndarray
-    covariance: np.ndarray
-    objective: float
-    evaluated: list[tuple[Sites, np.ndarray]]
-
-
-class _Terms(NamedTuple):
-    """One modality's constants, in the working precision."""
-
-    slopes: np.ndarray
-    loadings: np.ndarray
-    outer: np.ndarray
-    baseline: np.ndarray
-    eta_variance: np.ndarray
-
-
+@dataclass
 class CellPass:
-    """The constants of one pass."""
+    """The constants of one pass. It is sent to Dask's workers, so it keeps nothing that has a row for each cell."""
 
-    def __init__(
-        self,
-        modalities: list[Modality],
-        parameters: Parameters,
-        varying: np.ndarray,
-        baseline: np.ndarray,
-        eta_variance: np.ndarray,
-        n_varying: int,
-        dtype: type[np.floating],
-        for_update: bool,
-        final: bool,
-    ) -> None:
-        self.modalities, self.parameters, self.dtype = modalities, parameters, dtype
-        self.for_update, self.final = for_update, final
-        self.baseline, self.eta_variance = baseline.astype(dtype), eta_variance.astype(dtype)
-        self.loadings = parameters.loadings[:, :n_varying].astype(dtype)
-        self.slopes = np.hstack([parameters.coefficients[:, varying].astype(dtype), self.loadings])
-        self.latent_slopes = parameters.latent_coefficients[:n_varying, varying]
-        self.prior_precision = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
+    terms: list[Terms]
+    frames: list[Frame]
+    prior_precision: np.ndarray
+    latent_slopes: np.ndarray
+    """Of the scores, on the covariates that vary within samples."""
+    common_zeta: np.ndarray
+    """Each sample's mean of ζ, (samples, V)."""
 
-    @cached_property
-    def terms(self) -> list[_Terms]:
-        return [
-            _Terms(
-                self.slopes[f],
-                self.loadings[f],
-                linalg.outer(self.loadings[f]),
-                self.baseline[:, f],
-                self.eta_variance[:, f],
+    @property
+    def n_features(self) -> int:
+        return self.terms[-1].modality.features.stop
+
+    def improve(self, block: Block, *per_cell: np.ndarray) -> PassSums:
+        """Evaluate the bound, take a step for each cell, and add up what the update needs at the new scores."""
+        cells = Cells(*per_cell)
+        deviations = np.empty_like(cells.deviations)
+        precisions = np.empty_like(cells.precisions)
+        sums = _BlockSums(self, cells)
+        objective = 0.0
+        for tile in self.tiles(block, cells):
+            frame = self.frames[tile.bin]
+            errors = frame.errors(tile.cells.precisions)
+            sites = self.evaluate(tile, self.eta(tile), errors, tile.products)
+            old = tile.cells.deviations
+            squares = (old @ self.prior_precision * old).sum(dtype=np.float64)
+            objective += sum(of_modality.objective.sum() for of_modality in sites) - (squares + errors.divergence()) / 2
+
+            errors = frame.best_errors(self.project(tile, [each.weight for each in sites], tile.products))
+            new = old + self.step(tile, sites, errors)
+            deviations[tile.places] = new
+            precisions[tile.places] = errors.rows()
+            sums.add(tile, sites, errors, self.regressors(tile.cells.design, new))
+        return PassSums([deviations], [precisions], objective, *sums.result())
+
+    def tiles(self, block: Block, cells: Cells) -> Iterator[Tile]:
+        order = np.argsort(cells.bins, kind="stable")
+        width = max(self.n_features, 4 * cells.precisions[0].size)
+        for index, run in runs(cells.bins[order].astype(np.intp)):
+            products = [self.frames[index].products(terms.loadings) for terms in self.terms]
+            n_tiles = len(tiles(run.stop - run.start, width, entries=TILE_ENTRIES))
+            for places in np.array_split(order[run], n_tiles):
+                parts = [_dense_rows(part, places) for part in block]
+                yield Tile(index, places, Cells._make(values[places] for values in cells), parts, products)
+
+    def regressors(self, design: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        return np.hstack([design, deviations + design @ self.latent_slopes.T])
+
+    def eta(self, tile: Tile) -> list[np.ndarray]:
+        """Find each modality's mean of η, (cells that have it, features)."""
+        regressors = self.regressors(tile.cells.design, tile.cells.deviations)
+        means = []
+        for index, terms in enumerate(self.terms):
+            rows = tile.rows(index)
+            mean = regressors[rows] @ terms.slopes.T
+            kernels.add_rows(mean, terms.baseline, tile.cells.samples[rows])
+            if terms.modality.family.takes_size_factors:
+                mean += tile.cells.log_size[rows, index, None].astype(mean.dtype)
+            means.append(mean)
+        return means
+
+    def evaluate(
+        self, tile: Tile, means: list[np.ndarray], errors: TileErrors, products: list[np.ndarray]
+    ) -> list[Sites]:
+        """Evaluate each modality's family. Gradients and weights are in the working precision."""
+        evaluated = []
+        for index, (terms, mean) in enumerate(zip(self.terms, means, strict=True)):
+            rows = tile.rows(index)
+            variance = errors.eta_variance(products[index], rows)
+            kernels.add_rows(variance, terms.eta_variance, tile.cells.samples[rows])
+            dtype = terms.noise.dispersion.dtype.type
+            sites = terms.modality.family.sites(
+                terms.modality.standardise(tile.parts[index].matrix, dtype),
+                mean.astype(dtype, copy=False),
+                variance.astype(dtype, copy=False),
+                terms.noise,
             )
-            for f in (modality.features for modality in self.modalities)
-        ]
+            gradient = np.require(sites.gradient, mean.dtype, ["C", "W"])
+            weight = np.require(sites.weight, mean.dtype, ["C", "W"])
+            evaluated.append(sites._replace(gradient=gradient, weight=weight))
+        return evaluated
 
-    @cached_property
-    def steepest(self) -> np.ndarray:
-        """The loadings along which a step of the scores changes a log mean the most."""
-        curved = np.vstack(
-            [
-                self.loadings[:0],
-                *(self.loadings[m.features] for m in self.modalities if m.family.link is not Link.IDENTITY),
-            ]
-        )
-        return curved[np.argsort((curved**2).sum(axis=1))[-256:]]
+    def project(self, tile: Tile, values: list[np.ndarray], matrices: list[np.ndarray]) -> np.ndarray:
+        """Add up `values @ matrix` over the modalities that each cell has."""
+        total = np.zeros((len(tile.places), matrices[0].shape[1]), matrices[0].dtype)
+        for index, (of_modality, matrix) in enumerate(zip(values, matrices, strict=True)):
+            total[tile.rows(index)] += of_modality @ matrix
+        return total
 
-    def improve(
-        self,
-        block: Block,
-        samples: np.ndarray,
-        design: np.ndarray,
-        log_size: np.ndarray,
-        zeta: np.ndarray,
-        covariance: np.ndarray,
-    ) -> PassSums:
-        """Take a Newton step for each cell, and add up what the update needs at the new scores."""
-        new_zeta, new_covariance = np.empty_like(zeta), np.empty_like(covariance)
-        sums = _BlockSums(self, np.unique(samples), design.shape[1] + zeta.shape[1])
-        objective = len(zeta) * np.linalg.slogdet(self.prior_precision)[1] / 2
-        # With few features, the scores' variances and the dispersions would lag each other by a pass.
-        n_rounds = 2 if self.for_update and len(self.slopes) <= 10 * zeta.shape[1] else 1
-        for tile in self._tiles(block, samples, design, log_size, zeta):
-            new_zeta[tile.cells], new_covariance[tile.cells] = zeta[tile.cells], covariance[tile.cells]
-            for _ in range(n_rounds):
-                step = self._step(tile, new_zeta[tile.cells], new_covariance[tile.cells])
-                new_zeta[tile.cells] += step.change
-                new_covariance[tile.cells] = step.covariance.T
-                tile.regressors[:, design.shape[1] :] += step.change
-            objective += step.objective
-            sums.add(tile, step)
-        return PassSums([new_zeta], [new_covariance], objective, *sums.result())
+    def step(self, tile: Tile, sites: list[Sites], errors: TileErrors) -> np.ndarray:
+        """Find each cell's step (cells, V), and move the sites' gradients in place to where it leads."""
+        gradient = self.project(tile, [each.gradient for each in sites], [terms.loadings for terms in self.terms])
+        gradient -= (tile.cells.deviations + self.common_zeta[tile.cells.samples]) @ self.prior_precision
+        direction = errors.times(gradient)
 
-    def _step(self, tile: _Tile, zeta: np.ndarray, covariance: np.ndarray) -> _CellStep:
-        covariance = covariance * linalg.multiplicity(zeta.shape[1]).T
-        gradient, precision = -zeta @ self.prior_precision, np.zeros(covariance.T.shape)
-        objective, evaluated = np.vdot(gradient, zeta) / 2, []
-        for index, (terms, part) in enumerate(zip(self.terms, tile.parts, strict=True)):
-            cells = part.cells if len(part.cells) < len(zeta) else slice(None)
-            sites, deviation = self._sites(index, tile, covariance[cells])
-            gradient[cells] += sites.gradient @ terms.loadings
-            precision[:, cells] += terms.outer @ _distinct_rows(sites.weight).T
-            objective += sites.objective.sum()
-            evaluated.append((sites, deviation))
-        objective += np.vdot(precision, covariance.T) / 2
-        precision += linalg.pack(self.prior_precision[None])
-        inverse, log_det = linalg.invert(precision)
-        change = (linalg.unpack(inverse) @ gradient[:, :, None])[:, :, 0]
-        share = limit_steps(change, self.steepest)
-        objective += (share * (1 - share / 2)) @ (gradient * change).sum(axis=1) - log_det.sum() / 2
-        return _CellStep(change * share[:, None], precision, inverse, objective, evaluated)
+        curvature = (direction @ self.prior_precision * direction).sum(axis=1)
+        largest_change = np.zeros_like(curvature)
+        changes = []
+        for index, terms in enumerate(self.terms):
+            rows = tile.rows(index)
+            change = direction[rows] @ terms.loadings.T
+            curvature[rows] += kernels.weighted_squares(change, sites[index].weight)
+            if terms.modality.family.link is not Link.IDENTITY:
+                largest = np.maximum(change.max(axis=1), -change.min(axis=1))
+                largest_change[rows] = np.maximum(largest_change[rows], largest)
+            changes.append(change)
 
-    def totals(
-        self,
-        block: Block,
-        samples: np.ndarray,
-        design: np.ndarray,
-        log_size: np.ndarray,
-        zeta: np.ndarray,
-        _: np.ndarray,
-    ) -> tuple[ByGroup, ...]:
-        """Sum each sample's observed values and `exp(η)`, by feature."""
+        # A restricted covariance isn't the inverse of the Hessian, so the best length needn't be one.
+        share = np.minimum((gradient * direction).sum(axis=1) / np.maximum(curvature, 1e-30), 1)
+        share *= safe_share(share * largest_change)
+        for index, change in enumerate(changes):
+            kernels.follow_step(sites[index].gradient, sites[index].weight, change, share[tile.rows(index)])
+        return direction * share[:, None]
 
-        def of_tile(tile: _Tile) -> Iterator[ByGroup]:
-            for index, (modality, terms, part) in enumerate(zip(self.modalities, self.terms, tile.parts, strict=True)):
-                y, samples = modality.standardise(part.matrix, self.dtype), tile.samples[part.cells]
-                eta = (
-                    tile.regressors[part.cells] @ terms.slopes.T
-                    + terms.baseline[samples]
-                    + tile.log_size[part.cells, index, None]
-                )
-                both = np.where(np.isnan(y), 0, np.stack([y, np.exp(np.minimum(eta, 30))]))
-                sums = [both[:, run].sum(axis=1) for _, run in runs(samples)]
-                yield ByGroup(np.unique(samples), np.reshape(sums, (-1, 2, y.shape[1])))
 
-        return reduce(add, (tuple(of_tile(tile)) for tile in self._tiles(block, samples, design, log_size, zeta)))
+def _dense_rows(part: Part, places: np.ndarray) -> Part:
+    """Like `Part.take` followed by `toarray`, which for a small tile spend most of their time on checks."""
+    rows = np.searchsorted(part.cells, places)
+    kept = np.flatnonzero(np.searchsorted(part.cells, places, side="right") > rows)
+    matrix = part.matrix
+    if isinstance(matrix, np.ndarray):
+        return Part(matrix[rows[kept]], kept)
+    dense = np.zeros((len(kept), matrix.shape[1]), matrix.dtype)
+    kernels.fill_rows(dense, matrix.data, matrix.indices, matrix.indptr, rows[kept])
+    return Part(dense, kept)
 
-    def _tiles(
-        self, block: Block, samples: np.ndarray, design: np.ndarray, log_size: np.ndarray, zeta: np.ndarray
-    ) -> Iterator[_Tile]:
-        order = np.argsort(samples, kind="stable")
-        regressors = np.hstack([design, zeta + design @ self.latent_slopes.T]).astype(self.dtype)
-        for rows in tiles(len(order), max(len(self.slopes), regressors.shape[1] ** 2)):
-            cells = order[rows]
-            parts = [part.take(cells, len(order)) for part in block]
-            yield _Tile(cells, parts, samples[cells], regressors[cells], log_size[cells].astype(self.dtype))
 
-    def _sites(self, index: int, tile: _Tile, covariance: np.ndarray) -> tuple[Sites, np.ndarray]:
-        """Evaluate a modality's family. Also return η less the sample's baseline."""
-        modality, terms, part = self.modalities[index], self.terms[index], tile.parts[index]
-        deviation = tile.regressors[part.cells] @ terms.slopes.T
-        mean = deviation + tile.log_size[part.cells, index, None]
-        if modality.is_exact and len(covariance):
-            # Its weights don't depend on the cell, and its objective needs only the mean variance.
-            variance = np.broadcast_to(covariance.mean(axis=0) @ terms.outer, mean.shape).copy()
-        else:
-            variance = covariance @ terms.outer
-        for sample, run in runs(tile.samples[part.cells]):
-            mean[run] += terms.baseline[sample]
-            variance[run] += terms.eta_variance[sample]
-        dtype = np.float64 if modality.count_size > LARGE_COUNTS else self.dtype
-        noise, y = self.parameters.noise(modality.features, dtype), modality.standardise(part.matrix, dtype)
-        sites = modality.family.sites(y, mean.astype(dtype, copy=False), variance.astype(dtype, copy=False), noise)
-        if self.final and np.ndim(share := modality.family.information_share(noise)):
-            sites = sites._replace(weight=sites.weight * share)
-        if dtype is not self.dtype:
-            sites = sites._replace(gradient=sites.gradient.astype(self.dtype), weight=sites.weight.astype(self.dtype))
-        return sites, deviation
+class SampleSums:
+    """Adds up two arrays of each modality, such as its weights and gradients, over the cells of each sample."""
+
+    def __init__(self, cell_pass: CellPass, cells: Cells) -> None:
+        self.samples = np.unique(cells.samples)
+        dtype = cells.deviations.dtype
+        self.sums = [np.zeros((2, len(self.samples), len(terms.slopes)), dtype) for terms in cell_pass.terms]
+
+    def add(self, tile: Tile, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        places = np.searchsorted(self.samples, tile.cells.samples)
+        for index, pair in enumerate(pairs):
+            for total, values in zip(self.sums[index], pair, strict=True):
+                kernels.add_to_rows(total, places[tile.rows(index)], values)
+
+    def result(self) -> ByGroup:
+        return ByGroup(self.samples, np.concatenate(self.sums, axis=2).swapaxes(0, 1))
 
 
 class _BlockSums:
     """Adds up tiles in place."""
 
-    def __init__(self, cell_pass: CellPass, samples: np.ndarray, n_regressors: int) -> None:
-        self.cell_pass, self.samples = cell_pass, samples
-        self.precision = np.zeros((len(samples), len(cell_pass.terms[0].outer)))
-        n_packed = len(linalg.triangle(n_regressors)[0]) if cell_pass.for_update else 0
-        self.sums = [
-            ModalitySums(
-                ByGroup(samples, np.zeros((len(samples), 3 + n_regressors, len(terms.slopes)))),
-                np.zeros((n_packed, len(terms.slopes)), cell_pass.dtype),
-                np.zeros(terms.slopes.T.shape),
-                np.zeros((4, len(terms.slopes))),
-            )
-            for terms in cell_pass.terms
-        ]
-        self.n_densities = [np.zeros(len(terms.slopes)) for terms in cell_pass.terms]
+    def __init__(self, cell_pass: CellPass, cells: Cells) -> None:
+        self.cell_pass = cell_pass
+        self.by_sample = SampleSums(cell_pass, cells)
+        self.by_feature = np.zeros((1 + len(Slopes._fields), cell_pass.n_features))
+        self.cross = np.zeros((cell_pass.terms[0].slopes.shape[1], cell_pass.n_features), cells.deviations.dtype)
+        self.by_bin: BinSums | None = None
 
-    def add(self, tile: _Tile, step: _CellStep) -> None:
-        _, precision, covariance, _, evaluated = step
-        places = np.searchsorted(self.samples, tile.samples)
-        for place, run in runs(places):
-            self.precision[place] += precision[:, run].sum(axis=1)
-        with_ones = np.hstack([np.ones_like(tile.regressors[:, :1]), tile.regressors])
-        if self.cell_pass.for_update:
-            moments, n_latent = linalg.outer(tile.regressors), linalg.order(covariance)
-            latent = linalg.positions(tile.regressors.shape[1])[-n_latent:, -n_latent:][linalg.triangle(n_latent)]
-            moments[latent] += covariance
-        for sums, n_densities, part, (sites, deviation) in zip(
-            self.sums, self.n_densities, tile.parts, evaluated, strict=True
-        ):
-            if len(part.cells) == 0:
-                continue
-            weight, regressors = np.ascontiguousarray(sites.weight), with_ones[part.cells]
-            response = np.add(np.multiply(deviation, weight, out=deviation), sites.gradient, out=deviation)
-            for place, run in runs(places[part.cells]):
-                weighted = regressors[run].T @ weight[run]
-                sums.by_sample.sums[place, 0] += weighted[0]
-                sums.by_sample.sums[place, 2] += regressors[run, 0] @ response[run]
-                sums.by_sample.sums[place, 3:] += weighted[1:]
-            n_densities += sites.n_densities
-            if self.cell_pass.for_update:
-                rows, of_cells = _distinct_rows(sites.weight), moments[:, part.cells]
-                sums.gram[...] += (of_cells if len(rows) > 1 else of_cells.sum(axis=1, keepdims=True)) @ rows
-                sums.cross[...] += regressors[:, 1:].T @ response
-                sums.slopes[...] += np.broadcast_arrays(*sites.slopes, sums.slopes[0])[:4]
+    def add(self, tile: Tile, sites: list[Sites], errors: TileErrors, regressors: np.ndarray) -> None:
+        columns = np.hstack([np.ones_like(regressors[:, :1]), regressors, errors.statistics(regressors)])
+        moments = errors.moments(regressors)
+        if self.by_bin is None:
+            n_bins = len(self.cell_pass.frames)
+            weighted = np.zeros((n_bins, columns.shape[1], self.cell_pass.n_features), columns.dtype)
+            self.by_bin = BinSums(weighted, np.zeros((n_bins, *moments.shape)))
+        self.by_bin.moments[tile.bin] += moments
+        self.by_sample.add(tile, [(each.weight, each.gradient) for each in sites])
+        for index, terms in enumerate(self.cell_pass.terms):
+            rows = tile.rows(index)
+            features = terms.modality.features
+            self.by_bin.weighted[tile.bin, :, features] += columns[rows].T @ sites[index].weight
+            self.cross[:, features] += regressors[rows].T @ sites[index].gradient
+            for total, values in zip(self.by_feature, (sites[index].n_densities, *sites[index].slopes), strict=True):
+                total[features] += values
 
-    def result(self) -> tuple[np.ndarray, ByGroup, tuple[ModalitySums, ...]]:
-        for sums, terms in zip(self.sums, self.cell_pass.terms, strict=True):
-            rows = sums.by_sample.sums
-            rows[:, 1] = rows[:, 2] - np.einsum("sdp,pd->sp", rows[:, 3:], terms.slopes)
-        return np.concatenate(self.n_densities), ByGroup(self.samples, self.precision), tuple(self.sums)
-
-
-def limit_steps(steps: np.ndarray, loadings: np.ndarray) -> np.ndarray:
-    """Find the share of each step of the scores that keeps the change of every log mean within bounds."""
-    return 1 / np.maximum(np.abs(steps @ loadings.T).max(axis=1, initial=0) / LARGEST_ETA_STEP, 1)
-
-
-def _distinct_rows(weight: np.ndarray) -> np.ndarray:
-    """Keep one row of weights that are the same for all cells, which a family returns broadcast."""
-    return weight[:1] if weight.strides[0] == 0 else weight
+    def result(self) -> tuple[np.ndarray, ByGroup, np.ndarray, BinSums]:
+        assert self.by_bin is not None
+        return self.by_feature, self.by_sample.result(), self.cross, self.by_bin

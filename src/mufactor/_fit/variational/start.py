@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,52 +10,151 @@ import numpy as np
 from ..._data import matrices
 from ..._data.blocks import Blocks
 from ..._data.matrices import Matrix
+from ..._data.source import Block
 from ..._model.families.gaussian import Gaussian
+from ..._model.families.quadrature import bounded_exp
 from ..._model.parameters import Parameters
-from ..._model.problem import Modality, Problem
+from ..._model.problem import KnownEffects, Modality, Problem
 from ..._model.structure import Structure
 from ..._posterior.cells import Posterior
-from ..._util import linalg
-from ..._util.grouping import ByGroup
+from ..._util.grouping import ByGroup, mean_by
 from ..exact.engine import ExactEngine
 from ..solver import solve
+from .binned import BinnedPrecisions, bin_coordinates, make_bins
+from .cell_pass import CellPass, Cells, SampleSums
+from .passes import Passes
+from .precisions import FullPrecisions, Precisions
+from .samples import describe_samples
 from .state import VariationalState
 
+GAUSSIAN_STEPS = 2
 LARGEST_START = 6.0
+OVERCONFIDENCE = 30.0
+FEW_FACTORS = 5
+FULL_OPERATIONS = 2**27
+MOST_BINS = 16
+CELLS_IN_BIN = 100
+BIN_ENTRIES = 2**22
+"""Bounds the sums that each block returns."""
 
 
-def rough_start(problem: Problem, structure: Structure, dtype: type, rng: np.random.Generator) -> VariationalState:
+def has_bins(problem: Problem, n_varying: int) -> bool:
+    """Say whether the cells' precisions are restricted. With few factors, or few entries, that would save little."""
+    n_operations = problem.n_cells * max(problem.n_features, 10 * n_varying) * n_varying**2
+    return n_varying > FEW_FACTORS and n_operations > FULL_OPERATIONS
+
+
+def from_nothing(passes: Passes, structure: Structure, rng: np.random.Generator) -> VariationalState:
     """Estimate every parameter and score roughly."""
-    exact = ExactEngine(_gaussian_problem(problem))
-    start = exact.start(structure, rng, roughly=True)
-    solution = solve(exact, structure, start, strength=1, tol=1e-6, max_iter=10, progress=False)
+    problem = passes.problem
+    exact = ExactEngine(gaussian_problem(problem))
+    rough = exact.start(structure, rng, roughly=True)
+    solution = solve(exact, structure, rough, strength=1, tol=1e-6, max_iter=GAUSSIAN_STEPS, progress=False)
     fit = exact.posterior(solution.state)
-    parameters = _on_link_scale(problem, exact, fit)
-
-    donors = fit.shared.donors
-    prior_mean = problem.design @ parameters.latent_coefficients.T + donors.location[problem.hierarchy.sample_of_cell]
-    zeta = (fit.scores - prior_mean)[:, : structure.n_varying].astype(dtype)
-    n_packed = len(linalg.triangle(structure.n_varying)[0])
-    covariance: np.ndarray = fit.own_covariance[:, :n_packed].astype(dtype)[fit.own_index]
-    offsets = donors.sample_offsets * ~problem.has_curved_link
-    return VariationalState(parameters, zeta, donors.location, offsets, covariance, np.zeros_like(offsets))
+    offsets = fit.shared.donors.sample_offsets * ~problem.has_curved_link
+    state = from_scores(passes, _on_link_scale(problem, exact, fit), fit.scores, offsets)
+    return _match_totals(passes, state) if problem.has_curved_link.any() else state
 
 
-def match_totals(problem: Problem, state: VariationalState, sums: Sequence[ByGroup]) -> VariationalState:
+def from_parameters(
+    passes: Passes, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None
+) -> VariationalState:
+    """Start from the known effects or the prior, and from these leading scores if there are any."""
+    problem = passes.problem
+    all_scores = problem.design @ parameters.latent_coefficients.T
+    if known is not None:
+        all_scores += known.location[problem.hierarchy.sample_of_cell]
+    if scores is not None:
+        all_scores[:, : scores.shape[1]] = scores
+    return from_scores(passes, parameters, all_scores, 0.0 if known is None else known.offsets)
+
+
+def from_scores(
+    passes: Passes, parameters: Parameters, scores: np.ndarray, offsets: np.ndarray | float
+) -> VariationalState:
+    """Make a state with these scores (cells, L) and offsets (samples, p), and little uncertainty about them."""
+    problem = passes.problem
+    hierarchy = problem.hierarchy
+    n_varying = passes.n_varying
+    mean_scores = mean_by(hierarchy.sample_of_cell, scores, hierarchy.n_samples)
+    deviations: np.ndarray = scores[:, :n_varying].astype(passes.dtype)
+    deviations -= passes.design_deviations @ parameters.latent_coefficients[:n_varying, passes.varying].T
+    passes.centre(deviations)
+    response = np.hstack([passes.sample_design, mean_scores]) @ parameters.slopes.T + offsets
+
+    # Too large a variance would inflate every expected count, and too small a one does no harm.
+    weight = OVERCONFIDENCE * typical_weight(problem, parameters)
+    root_weight = np.sqrt(hierarchy.sample_sizes[:, None] * weight)
+    loadings = parameters.loadings[:, :n_varying]
+    prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
+    precision = (loadings.T * weight) @ loadings + OVERCONFIDENCE * prior
+    precisions: Precisions
+    if has_bins(problem, n_varying):
+        precisions = BinnedPrecisions.common(precision, prior, problem.n_cells, passes.dtype)
+    else:
+        precisions = FullPrecisions(
+            np.tile(np.linalg.cholesky(precision).astype(passes.dtype), (problem.n_cells, 1, 1))
+        )
+    return VariationalState(parameters, deviations, precisions, response, root_weight)
+
+
+def rebinned(passes: Passes, state: VariationalState) -> VariationalState:
+    """Sort the cells into bins by their present scores, if their precisions are restricted."""
+    if not isinstance(state.precisions, BinnedPrecisions):
+        return state
+    problem = passes.problem
+    scores = passes.scores(state, passes.donors(state))[:, : passes.n_varying]
+    n_bins = min(MOST_BINS, problem.n_cells // CELLS_IN_BIN, BIN_ENTRIES // (problem.n_features * passes.n_varying))
+    bins = make_bins(bin_coordinates(scores, problem.observed), n_bins)
+    return state._replace(precisions=state.precisions.rebinned(bins, passes.prior_precision(state)))
+
+
+def typical_weight(problem: Problem, parameters: Parameters) -> np.ndarray:
+    """Find the weight of each feature's mean value at its intercept."""
+    weights = []
+    for modality in problem.modalities:
+        y = modality.standardise(modality.mean[None])
+        eta = parameters.coefficients[None, modality.features, 0].copy()
+        sites = modality.family.sites(y, eta, np.zeros_like(eta), parameters.noise(modality.features))
+        weights.append(sites.weight[0])
+    return np.concatenate(weights)
+
+
+def _match_totals(passes: Passes, state: VariationalState) -> VariationalState:
     """Set intercepts and offsets on log and logit scales so that expected and observed totals agree."""
+    problem = passes.problem
     parameters = state.parameters
     curved = problem.has_curved_link
-    totals = np.concatenate([of_modality.full(len(state.offsets)) for of_modality in sums], axis=2)
+    samples = describe_samples(problem, state, passes.sample_design)
+    cell_pass = passes.constants(state, samples._replace(eta=state.response))
+    totals = passes.run(partial(_totals, cell_pass), state).full(problem.hierarchy.n_samples)
     observed, expected = totals[..., curved].swapaxes(0, 1)
-    ratio = observed.sum(axis=0) / expected.sum(axis=0)
-    coefficients = parameters.coefficients.copy()
-    coefficients[curved, 0] += np.log(ratio)
+    # A sample of the cells may have no count of a rare feature.
+    ratio = np.maximum(observed.sum(axis=0), 0.5) / np.maximum(expected.sum(axis=0), 1e-30)
+    shift = np.zeros(problem.n_features)
+    shift[curved] = np.log(ratio)
     for modality in problem.modalities:
-        coefficients[modality.features, 0] += modality.family.start_intercept_shift(modality.mean)
+        shift[modality.features] += modality.family.start_intercept_shift(modality.mean)
+    coefficients = parameters.coefficients.copy()
+    coefficients[:, 0] += shift
     variance = parameters.offset_variances.sum(axis=0)[curved]
-    offsets = state.offsets.copy()
-    offsets[:, curved] = np.log1p(variance * observed) - np.log1p(variance * expected * ratio)
-    return state._replace(parameters=replace(parameters, coefficients=coefficients), offsets=offsets)
+    response = state.response + shift
+    response[:, curved] += np.log1p(variance * observed) - np.log1p(variance * expected * ratio)
+    return state._replace(parameters=replace(parameters, coefficients=coefficients), response=response)
+
+
+def _totals(cell_pass: CellPass, block: Block, *per_cell: np.ndarray) -> ByGroup:
+    """Sum each sample's observed values and `exp(η)`, (samples, 2, p)."""
+    cells = Cells(*per_cell)
+    sums = SampleSums(cell_pass, cells)
+    for tile in cell_pass.tiles(block, cells):
+        pairs = []
+        for terms, part, eta in zip(cell_pass.terms, tile.parts, cell_pass.eta(tile), strict=True):
+            y = terms.modality.standardise(part.matrix, eta.dtype.type)
+            missing = np.isnan(y)
+            pairs.append((np.where(missing, 0, y), np.where(missing, 0, bounded_exp(eta))))
+        sums.add(tile, pairs)
+    return sums.result()
 
 
 def _on_link_scale(problem: Problem, exact: ExactEngine, fit: Posterior) -> Parameters:
@@ -90,7 +188,8 @@ def _on_link_scale(problem: Problem, exact: ExactEngine, fit: Posterior) -> Para
     )
 
 
-def _gaussian_problem(problem: Problem) -> Problem:
+def gaussian_problem(problem: Problem) -> Problem:
+    """Transform the values to look Gaussian, and fill their gaps."""
     sources = []
     modalities = []
     for modality, source, log_size in zip(problem.modalities, problem.blocks.sources, problem.log_size.T, strict=True):

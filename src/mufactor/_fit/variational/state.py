@@ -7,26 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._model.parameters import Parameters
+from .precisions import Precisions
 
 
 class VariationalState(NamedTuple):
-    """The parameters, and the Gaussian posterior that goes with them."""
+    """The parameters, and the Gaussian posterior that goes with them. V counts the latent columns that vary by cell.
+
+    The posterior of the samples' mean scores and offsets isn't stored. It is what the model would infer if each
+    sample's mean η had been measured as `response`, with the precision `weight`, so it follows the parameters.
+    """
 
     parameters: Parameters
-    zeta: np.ndarray
-    """Each cell's mean of ζ."""
-    location: np.ndarray
-    """Each sample's `u_j + u_s`."""
-    offsets: np.ndarray
-    """Each sample's `b_j + b_s`."""
-    covariance: np.ndarray
-    """Each cell's packed covariance."""
-    eta_variance: np.ndarray
-    """What each sample's effects add to the variance of η."""
+    deviations: np.ndarray
+    """Each cell's mean of ζ, less the mean of its sample's cells, (cells, V)."""
+    precisions: Precisions
+    """Of each cell's ζ, given its sample's effects."""
+    response: np.ndarray
+    """(samples, p)."""
+    root_weight: np.ndarray
+    """(samples, p). As a root, it can be extrapolated freely."""
+
+    @property
+    def weight(self) -> np.ndarray:
+        return self.root_weight**2
 
     def means(self) -> list[np.ndarray]:
-        return [self.zeta, self.location, self.offsets]
+        return [self.deviations, self.response, self.root_weight, *self.precisions.arrays()]
 
     def moved_to(self, parameters: Parameters, means: list[np.ndarray]) -> VariationalState:
-        zeta, location, offsets = means
-        return self._replace(parameters=parameters, zeta=zeta, location=location, offsets=offsets)
+        deviations, response, root_weight, *of_precisions = means
+        return VariationalState(parameters, deviations, self.precisions.moved_to(of_precisions), response, root_weight)

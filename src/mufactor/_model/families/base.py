@@ -37,6 +37,8 @@ class Slopes(NamedTuple):
     dispersion_information: Any = 0.0
     df: Any = 0.0
     df_information: Any = 0.0
+    dispersion_curvature: Any = 0.0
+    """The observed information, from a family in which it can far exceed the expected."""
 
 
 class Sites(NamedTuple):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
 from scipy import special
 
-from ..._util.compiled import kernel
+from ..._util.compiled import inlined, kernel
+from ..._util.elementary import log1p
 from .base import Noise, Sites, Slopes, Total, register
 from .discrete import Discrete
-from .quadrature import bounded_exp, logistic_moments
+from .quadrature import LARGEST_LOG_MEAN, LOG_2PI, bounded_exp, fill_logistic_moments, like
 
 
 @register
@@ -24,7 +24,7 @@ class Poisson(Discrete):
 
     def _sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise, total: Total) -> Sites:
         rate = bounded_exp(mean + 0.5 * variance)
-        constant, _ = count_terms(y, np.zeros(y.shape[1]))
+        constant = count_terms(y, np.zeros(y.shape[1]))[0]
         return Sites(total(y * mean - rate) + constant, y - rate, rate, Slopes())
 
     def cdf(self, y: np.ndarray, eta: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
@@ -50,15 +50,15 @@ class NegativeBinomial(Poisson):
     log_dispersion_sd = 1.5
 
     def _sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise, total: Total) -> Sites:
-        # In the log odds `η + log α` this is a binomial likelihood, with `y + 1 / α` trials.
-        alpha = noise.dispersion.astype(np.float64)
-        softplus, share, curvature = logistic_moments(mean + np.log(noise.dispersion), variance)
-        trials = y + 1 / noise.dispersion
-        gradient = y - trials * share
-        constant, constant_slope = count_terms(y, alpha)
-        objective = total(y * mean - trials * softplus) + constant
-        alpha_slope = constant_slope + total(softplus - share) / alpha - total(y * share)
-        return Sites(objective, gradient, trials * curvature, Slopes(alpha_slope, total(share * share) / 2))
+        if total.seen is not None:
+            # A zero whose mean is zero adds nothing to any sum.
+            mean = np.where(total.seen, mean, -2 * LARGEST_LOG_MEAN)
+        y = like(mean, y)
+        alpha = noise.dispersion.astype(mean.dtype)
+        gradient, weight, sums = _binomial_terms(y, like(mean, mean), like(mean, variance), np.log(alpha), 1 / alpha)
+        objective, alpha_slope, alpha_bend = sums[:3] + count_terms(y, alpha.astype(np.float64))
+        slopes = Slopes(alpha_slope, dispersion_information=sums[3] / 2, dispersion_curvature=-alpha_bend)
+        return Sites(objective, gradient, weight, slopes)
 
     def cdf(self, y: np.ndarray, eta: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
         odds = bounded_exp(eta) * noise.dispersion
@@ -90,37 +90,99 @@ def _count_cdf(
 
 
 @kernel
-def count_terms(counts: np.ndarray, alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Column sums of `log[Γ(y + r) / (Γ(r) r^y y!)]`, with `r = 1 / alpha`, and of its derivative in `log(alpha)`.
+def _binomial_terms(
+    counts: np.ndarray, mean: np.ndarray, variance: np.ndarray, log_alpha: np.ndarray, size: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """In the log odds `η + log α`, a negative binomial is a binomial with `y + size` trials, where `size = 1 / α`.
 
-    The term is zero at `y = 0`, and `-log(y!)` at `alpha = 0`.
+    Returns each entry's gradient and weight, and four sums by column: the objective without `count_terms`, its
+    first two derivatives in `log α`, and roughly twice the expected information about that.
     """
-    value, slope = np.zeros(len(alpha)), np.zeros(len(alpha))
-    for row in range(counts.shape[0]):
-        for column in range(counts.shape[1]):
-            y = np.float64(counts[row, column])
-            if y == 0 or y == 1:
-                continue
-            a = alpha[column]
-            if y <= 12 and y == np.floor(y):
-                product = 1.0
-                for k in range(1, int(y)):
-                    product *= (1 + a * k) / (k + 1)
-                    slope[column] += a * k / (1 + a * k)
-                value[column] += math.log(product)
-                continue
-            value[column] -= math.lgamma(y + 1)
-            if a > 0:
-                value[column] += math.lgamma(y + 1 / a) - math.lgamma(1 / a) + y * math.log(a)
-                slope[column] += y - (_digamma(y + 1 / a) - _digamma(1 / a)) / a
-    return value, slope
+    n_rows, n_columns = counts.shape
+    gradient = np.empty_like(mean)
+    weight = np.empty_like(mean)
+    sums = np.zeros((4, n_columns), mean.dtype)
+    log_odds = np.empty(n_columns, mean.dtype)
+    softplus = np.empty(n_columns, mean.dtype)
+    share = np.empty(n_columns, mean.dtype)
+    # Each inner loop touches few arrays, or the compiler wouldn't vectorise it.
+    for i in range(n_rows):
+        for j in range(n_columns):
+            log_odds[j] = mean[i, j] + log_alpha[j]
+        fill_logistic_moments(log_odds, variance[i], softplus, share, weight[i])
+        for j in range(n_columns):
+            trials = counts[i, j] + size[j]
+            gradient[i, j] = counts[i, j] - trials * share[j]
+            weight[i, j] *= trials
+        for j in range(n_columns):
+            sums[0, j] += counts[i, j] * mean[i, j] - (counts[i, j] + size[j]) * softplus[j]
+        for j in range(n_columns):
+            sums[1, j] += (softplus[j] - share[j]) * size[j] - counts[i, j] * share[j]
+        for j in range(n_columns):
+            sums[2, j] += (share[j] + share[j] - softplus[j]) * size[j] - weight[i, j]
+        for j in range(n_columns):
+            sums[3, j] += share[j] * share[j]
+    return gradient, weight, sums
 
 
 @kernel
-def _digamma(x: float) -> float:
-    total = 0.0
-    while x < 10:
-        total -= 1 / x
-        x += 1
-    u = 1 / (x * x)
-    return total + math.log(x) - 0.5 / x - u * (1 / 12 - u * (1 / 120 - u * (1 / 252 - u / 240)))
+def count_terms(counts: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """Column sums of `log[Γ(y + r) / (Γ(r) r^y y!)]`, with `r = 1 / α`, and of its two derivatives in `log α`.
+
+    The term is zero at `y = 0` and `y = 1`, which most counts are, and `-log(y!)` at `α = 0`.
+    """
+    n_rows, n_columns = counts.shape
+    size = np.where(alpha > 0, 1 / alpha, 1.0)
+    log_size = np.empty(n_columns)
+    at_size = np.empty((3, n_columns))
+    for j in range(n_columns):
+        log_size[j] = log1p(size[j] - 1)
+        at_size[0, j], at_size[1, j], at_size[2, j] = _log_gamma(size[j])
+
+    sums = np.zeros((3, n_columns))
+    columns = np.empty(n_columns, np.uint32)
+    y = np.empty(n_columns)
+    log_factorial = np.empty(n_columns)
+    log_gamma = np.empty(n_columns)
+    digamma = np.empty(n_columns)
+    trigamma = np.empty(n_columns)
+    for i in range(n_rows):
+        # List the row's other counts without a branch, so that the costly loops run over them alone, and vectorise.
+        n_found = np.uint32(0)
+        for j in range(n_columns):
+            columns[n_found] = j
+            n_found = np.uint32(n_found + np.uint32(counts[i, j] * counts[i, j] != counts[i, j]))
+        for k in range(n_found):
+            y[k] = counts[i, columns[k]]
+            log_gamma[k] = y[k] + size[columns[k]]
+        for k in range(n_found):
+            log_factorial[k] = _log_gamma(y[k] + 1)[0]
+        for k in range(n_found):
+            log_gamma[k], digamma[k], trigamma[k] = _log_gamma(log_gamma[k])
+        for k in range(n_found):
+            column = columns[k]
+            sums[0, column] -= log_factorial[k]
+            if alpha[column] > 0:
+                rise = (digamma[k] - at_size[1, column]) * size[column]
+                sums[0, column] += log_gamma[k] - at_size[0, column] - y[k] * log_size[column]
+                sums[1, column] += y[k] - rise
+                sums[2, column] += rise + (trigamma[k] - at_size[2, column]) * size[column] ** 2
+    return sums
+
+
+@inlined
+def _log_gamma(x: float) -> tuple[float, float, float]:
+    """`log Γ(x)` and its first two derivatives, by Stirling's series at `x + 4`. The first two have nine decimals."""
+    outer = x * (x + 3)
+    product = outer * (outer + 2)  # x (x + 1) (x + 2) (x + 3)
+    product_slope = (2 * x + 3) * (2 * outer + 2) / product
+    product_bend = (12 * outer + 22) / product - product_slope**2  # Both are of the product's logarithm.
+    log_shifted = log1p(x + 3)
+    inverse = 1 / (x + 4)
+    u = inverse * inverse
+    series = inverse * (1 / 12 - u * (1 / 360 - u * (1 / 1260 - u * (1 / 1680 - u * (1 / 1188)))))
+    series_slope = -u * (1 / 12 - u * (1 / 120 - u * (1 / 252 - u * (1 / 240 - u * (1 / 132)))))
+    value = (x + 3.5) * log_shifted - (x + 4) + LOG_2PI / 2 + series - log1p(product - 1)
+    slope = log_shifted - inverse / 2 + series_slope - product_slope
+    bend = inverse + u / 2 + u * inverse * (1 / 6 - u * (1 / 30)) - product_bend
+    return value, slope, bend

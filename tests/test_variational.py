@@ -1,0 +1,124 @@
+"""The variational engine's short cuts, each against the long way."""
+
+import numpy as np
+import pytest
+from helpers import recovery
+from scipy import special
+
+import mufactor as mf
+from mufactor._fit.variational import engine, pilot, start
+from mufactor._fit.variational.binned import BinnedPrecisions
+from mufactor._model.families import quadrature
+from mufactor._model.families.counts import count_terms
+from mufactor._model.problem import Modality
+
+KINDS = {"rna": "negative_binomial", "adt": "poisson"}
+OPTIONS = {"donor_key": "donor", "size_factor_key": "true_size_factor", "likelihood": KINDS, "copy": True}
+
+
+def use_bins(monkeypatch):
+    monkeypatch.setattr(start, "FEW_FACTORS", 0)
+    monkeypatch.setattr(start, "FULL_OPERATIONS", 0)
+
+
+@pytest.fixture(scope="module")
+def counts():
+    """Sparse genes, and large counts of proteins that some cells lack."""
+    options = {"n_factors": 6, "n_donors": 6, "missing": 0.3, "mean_count": {"rna": 0.3, "adt": 40}}
+    mdata = mf.datasets.simulate(1500, {"rna": 120, "adt": 9}, likelihood=KINDS, **options)
+    return mdata, mf.tl.factor(mdata, 6, **OPTIONS)
+
+
+def difference_in_errors(fitted, expected):
+    """The root mean square difference of the scores in units of their error, whatever the axes are."""
+    design = np.column_stack([np.ones(fitted.n_obs), fitted.obsm["X_factor"]])
+    residuals = expected.obsm["X_factor"] - design @ np.linalg.lstsq(design, expected.obsm["X_factor"])[0]
+    return np.sqrt(np.mean(residuals**2 / expected.obsm["factor_variance"]))
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+def test_compiled_quadrature_matches_the_formula(dtype, rtol):
+    rng = np.random.default_rng(0)
+    mean = rng.uniform(-35, 35, 5000).astype(dtype)
+    variance = rng.uniform(0.1, 9, 5000).astype(dtype)
+    step = np.sqrt(3 * variance.astype(float))
+    nodes = mean + step * np.array([[-1], [0], [1]])
+    softplus, share, curvature = quadrature.logistic_moments(mean, variance)
+    np.testing.assert_allclose(softplus, quadrature.average(*np.logaddexp(0, nodes)), rtol=rtol)
+    np.testing.assert_allclose(share, quadrature.average(*special.expit(nodes)), rtol=rtol)
+    rise = special.expit(nodes[2]) * special.expit(-nodes[0]) * -np.expm1(-2 * step)
+    np.testing.assert_allclose(curvature, rise / (2 * step), rtol=rtol)
+
+
+def test_count_terms_match_scipy():
+    y, alpha = (values.ravel() for values in np.meshgrid([0, 0.3, 1, 2, 7.5, 60, 1e5], [1e-4, 0.05, 1, 40, 1e3]))
+    size = 1 / alpha
+    value, slope, bend = count_terms(y[None], alpha)
+    expected = special.gammaln(y + size) - special.gammaln(size) - y * np.log(size) - special.gammaln(y + 1)
+    rise = size * (special.digamma(y + size) - special.digamma(size))
+    np.testing.assert_allclose(value, expected, rtol=1e-10, atol=1e-8)
+    np.testing.assert_allclose(slope, y - rise, rtol=1e-8, atol=1e-7)
+    expected = rise + size**2 * (special.polygamma(1, y + size) - special.polygamma(1, size))
+    np.testing.assert_allclose(bend, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("has_bins", [False, True])
+def test_the_objective_is_a_bound_that_peaks_at_the_exact_posterior(monkeypatch, has_bins):
+    mdata = mf.datasets.simulate(400, {"rna": 20}, n_factors=3, n_donors=5)
+    exact = mf.FactorModel(3)
+    problem = exact._fit(mdata["rna"].X.astype(float), mdata.obs["donor"], np.arange(400) % 2, None, None).problem
+    monkeypatch.setattr(Modality, "is_exact", False)
+    if has_bins:
+        use_bins(monkeypatch)
+    general = engine.VariationalEngine(problem, 3)
+    state = general.resume(exact.fit_.parameters, None, None)
+    for _ in range(10):
+        state = general.settle(state)
+    assert isinstance(state.precisions, BinnedPrecisions) == has_bins
+    assert general.summarise(state)[1].objective == pytest.approx(exact.log_likelihood_, abs=1e-4)
+
+    rng = np.random.default_rng(0)
+    for index, array in enumerate(state.means()):
+        noise = 0.02 * rng.normal(size=array.shape) * array.std()
+        if index == 0:
+            general.passes.centre(noise)
+        for sign in (-1, 1):
+            means = state.means()
+            means[index] = array + sign * noise
+            moved = state.moved_to(state.parameters, means)
+            assert general.summarise(moved)[1].objective < exact.log_likelihood_
+
+
+def test_bins_change_little(counts, monkeypatch):
+    mdata, expected = counts
+    use_bins(monkeypatch)
+    fitted = mf.tl.factor(mdata, 6, **OPTIONS)
+    assert difference_in_errors(fitted, expected) < 0.1
+    ratio = fitted.obsm["factor_variance"].sum(axis=1) / expected.obsm["factor_variance"].sum(axis=1)
+    np.testing.assert_allclose(np.quantile(ratio, [0.05, 0.95]), 1, atol=0.05)
+    assert np.median(fitted["rna"].var["factor_psi"] / expected["rna"].var["factor_psi"]) == pytest.approx(1, abs=0.03)
+    query = mdata.copy()
+    mf.tl.project(query, fitted)
+    assert np.quantile(np.abs(query.obsm["X_factor"] - fitted.obsm["X_factor"]), 0.999) < 0.02
+
+
+@pytest.mark.parametrize("has_bins", [False, True])
+def test_a_pilot_changes_little(counts, monkeypatch, has_bins):
+    mdata, expected = counts
+    if has_bins:
+        use_bins(monkeypatch)
+    monkeypatch.setattr(pilot, "FEWEST_CELLS", 200)
+    monkeypatch.setattr(pilot, "FEWEST_FOR_EACH_FACTOR", 1)
+    fitted = mf.tl.factor(mdata, 6, **OPTIONS)
+    assert difference_in_errors(fitted, expected) < 0.1
+    truth = mdata.obsm["true_scores"]
+    assert recovery(fitted.obsm["X_factor"], truth) > recovery(expected.obsm["X_factor"], truth) - 0.005
+
+
+def test_results_need_no_full_covariances(counts, monkeypatch):
+    use_bins(monkeypatch)
+    expected = mf.tl.factor(counts[0], 6, **OPTIONS)
+    monkeypatch.setattr(engine, "KEPT_COVARIANCE_ENTRIES", 0)
+    lean = mf.tl.factor(counts[0], 6, **OPTIONS)
+    for slot in ("X_factor", "factor_variance", "factor_projections"):
+        np.testing.assert_allclose(lean.obsm[slot], expected.obsm[slot])
