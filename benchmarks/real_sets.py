@@ -94,6 +94,9 @@ def read(name: str) -> DataSet:
         data = data[data.obs["multiplets"] == "singlet"].copy()
     modalities = dict(data.mod) if isinstance(data, MuData) else {"adt" if name.endswith("adt") else "rna": data}
 
+    if name == "miniacc":
+        del modalities["mutations"]  # No gene is mutated in more than one tumour.
+
     logs = {}
     counts = {}
     for modality, part in modalities.items():
