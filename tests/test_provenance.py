@@ -245,3 +245,70 @@ def test_independent_means_the_same_to_every_tool():
         lambda **replicates: mf.tl.uncertainty(adata, n_resamples=4, **replicates),
     ):
         pd.testing.assert_frame_equal(tool(independent=True), tool(donor_key="library"))
+
+
+class TestClasses:
+    def test_curated_labels_outlive_a_refit(self, adata):
+        mf.tl.latent_classes(adata, 2, n_init=1, key_added="cell_type")
+        adata.obs["cell_type"] = curated = pd.Categorical(np.resize(["T", "B", "NK"], adata.n_obs))
+        with pytest.raises(ValueError, match="already in use"):
+            mf.tl.latent_classes(adata, 2, n_init=1, key_added="cell_type")
+        fitted(adata)
+        assert adata.obs["cell_type"].array.equals(curated)
+        assert not {"factor_class", "factor_class_entropy", "cell_type_entropy"} & set(adata.obs)
+
+    def test_labels_in_place_of_deleted_classes_outlive_a_refit(self, adata):
+        del adata.obsm["factor_class_probs"]
+        adata.obs["factor_class"] = "mine"
+        assert (fitted(adata).obs["factor_class"] == "mine").all()
+
+    def test_cells_that_were_classed_separately_are_refused(self, adata):
+        parts = [adata[adata.obs["condition"] == level].copy() for level in adata.obs["condition"].unique()]
+        for part in parts:
+            mf.tl.latent_classes(part, 2, n_init=1)
+        joined = anndata.concat(parts, merge="first", uns_merge="first")
+        with pytest.raises(ValueError, match="classed separately"):
+            mf.tl.associate_composition(joined, "~ condition")
+
+    def test_a_stored_test_follows_their_names(self, adata):
+        mf.tl.associate_composition(adata, "~ condition")
+        adata.obs["factor_class"] = adata.obs["factor_class"].cat.rename_categories(["Class2", "Class1"])
+        stored = mf.get.associations(adata, "latent_classes/composition")
+        again = mf.tl.associate_composition(adata, "~ condition")
+        assert stored["class"].tolist() == again["class"].tolist() == ["Class2", "Class1"]
+        np.testing.assert_array_equal(stored["estimate"], again["estimate"])
+
+    def test_named_classes_are_projected_under_the_new_key(self, adata):
+        mf.tl.latent_classes(adata, 2, n_init=1, key_added="coarse")
+        mf.tl.project(adata, adata.copy(), key_added="atlas", same_donors=True)
+        assert (adata.obs["atlas_coarse"] == adata.obs["coarse"]).mean() > 0.95
+        assert len(mf.tl.associate_composition(adata, "~ condition", key="atlas", classes="atlas_coarse")) == 2
+
+    def test_a_refit_clears_the_named_results_of_a_damaged_record(self, adata):
+        mf.tl.latent_classes(adata, 2, n_init=1, key_added="coarse")
+        adata.uns["factor"]["factor_names"] = np.array(["a", "b"], dtype=object)
+        fitted(adata)
+        assert "coarse" not in adata.obs
+        assert "coarse" not in adata.uns["factor"]
+
+
+def test_checks_go_stale_with_the_test_that_they_judged(adata):
+    mf.tl.diagnose(adata, refit=False)
+    adata.obs["condition"] = adata.obs["condition"].to_numpy()[::-1]
+    with pytest.raises(ValueError, match="'condition' has changed"):
+        mf.get.diagnostics(adata)
+
+
+def test_a_deleted_table_is_named(adata):
+    del adata.uns["factor"]["associations"]["table"]
+    with pytest.raises(ValueError, match=r"\['associations'\]\['table'\]"):
+        mf.pl.associations(adata, show=False)
+
+
+def test_a_fit_survives_columns_pulled_from_another_modalitys_fit(tmp_path):
+    mdata = mf.datasets.simulate(300, {"rna": 20, "adt": 10}, n_factors=2)
+    fitted(mdata["rna"], donor_key=None)
+    expected = mf.get.loadings(fitted(mdata, modalities=["adt"]))
+    mdata.write(tmp_path / "mixed.h5mu")
+    for again in (mdata.copy(), mudata.read_h5mu(tmp_path / "mixed.h5mu")):
+        np.testing.assert_array_equal(mf.get.loadings(again), expected)

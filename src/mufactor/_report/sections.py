@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from .. import pl
-from .._scverse.classes import read_probabilities
+from .._scverse.classes import with_class_names
 from .._scverse.diagnosis import CheckRequest, run_checks
 from .._scverse.results import Result, current_results, load_result, result_names
 from .._scverse.selection import load_selection
 from .._scverse.stored import Stored
-from .._store.keys import CLASSES, DIAGNOSTICS
+from .._store.keys import DIAGNOSTICS
 from ..pl._features import DrawnFeatures
 from .blocks import Block, NoteBlock, alert, figure_block, table_block
 
@@ -211,13 +211,9 @@ class ReportSections:
         """Show a test of proportions, with the names that the classes have now."""
         table = result.value["table"]
         try:
-            new_names = read_probabilities(self.stored, result.arguments.get("classes", CLASSES)).columns
+            table = with_class_names(self.stored, result)
         except (KeyError, ValueError) as error:
             yield alert(f"The classes in {name!r} have the names that they were tested under. {error.args[0]}")
-        else:
-            # The table lists the classes in their order.
-            renamed = dict(zip(table["class"].unique(), new_names, strict=True))
-            table = table.assign(**{"class": table["class"].map(renamed)})
         yield from _test_blocks({**result.value, "table": table}, "classes")
 
     def _each_result(self, tool: str, blocks_of: Callable[[str, Result], Iterator[Block]]) -> Iterator[Block]:

@@ -13,11 +13,13 @@ from .._classes.measurements import Measurements, measure
 from .._fit.result import FitResult
 from .._model.levels import Hierarchy
 from .._store.classes import Classes, read_classes
-from .._store.keys import ClassKeys, Slots
-from .._util.grouping import cross, mean_by
-from .._util.labels import as_categorical, complete_labels
+from .._store.fingerprint import from_slot, hash_numbers, to_slot
+from .._store.keys import CLASSES, ClassKeys
+from .._util.grouping import mean_by
+from .._util.labels import complete_labels
+from .class_labels import names_in_column
 from .container import Container
-from .results import load_result
+from .results import Result, load_result
 from .slots import CellResults
 from .stored import Stored
 from .transaction import Transaction
@@ -77,18 +79,25 @@ def _cell_labels(labels: np.ndarray, codes: np.ndarray) -> pd.Categorical:
     return pd.Categorical(labels)[codes]
 
 
-def class_slots(keys: ClassKeys) -> Slots:
-    return {"obs": [keys.label, keys.entropy], "obsm": [keys.probabilities, keys.embedding]}
-
-
 def stage_classes(
-    transaction: Transaction, keys: ClassKeys, names: list[str], probabilities: np.ndarray, embedding: np.ndarray
+    transaction: Transaction,
+    keys: ClassKeys,
+    classes: Classes,
+    names: list[str],
+    probabilities: np.ndarray,
+    embedding: np.ndarray,
 ) -> None:
     """Prepare to write each cell's class and its place in the embedding."""
     transaction.put_cells("obs", keys.label, pd.Categorical.from_codes(probabilities.argmax(axis=1), names))
     transaction.put_cells("obs", keys.entropy, special.entr(probabilities).sum(axis=1))
     transaction.put_cells("obsm", keys.probabilities, probabilities)
     transaction.put_cells("obsm", keys.embedding, embedding)
+    transaction.put_cells("obsm", keys.fingerprint, to_slot([_fingerprint(classes, probabilities)]))
+
+
+def _fingerprint(classes: Classes, probabilities: np.ndarray) -> np.ndarray:
+    """Tie each cell's probabilities to the classes that they are of."""
+    return hash_numbers(probabilities) ^ hash_numbers(classes.fit.mixture.means[None])
 
 
 def load_classes(stored: Stored, name: str) -> Classes:
@@ -101,10 +110,13 @@ def read_probabilities(stored: Stored, name: str) -> pd.DataFrame:
     classes = load_classes(stored, name)
     keys = stored.keys.classes(name)
     probabilities = stored.obsm(keys.probabilities)
-    is_whole = probabilities.shape[1:] == (len(classes.names),) and (probabilities >= 0).all()
+    is_whole = probabilities.shape[1:] == (len(classes.names),) and bool((probabilities >= 0).all())
+    if is_whole and keys.fingerprint in stored.index[name].slots["obsm"]:  # Format 1 has none.
+        is_whole = np.array_equal(from_slot(stored.obsm(keys.fingerprint))[:, 0], _fingerprint(classes, probabilities))
     if not is_whole or not np.allclose(probabilities.sum(axis=1), 1, atol=1e-4):
         raise ValueError(
-            f"obsm[{keys.probabilities!r}] no longer holds each cell's probabilities. Run `mf.tl.latent_classes` again."
+            f"obsm[{keys.probabilities!r}] no longer holds each cell's probabilities of the stored classes, as after "
+            "an edit, or concatenating cells that were classed separately. Run `mf.tl.latent_classes` again."
         )
     return pd.DataFrame(probabilities, stored.cells, class_names(stored, name, classes))
 
@@ -115,16 +127,20 @@ def class_names(stored: Stored, name: str, classes: Classes) -> list[str]:
     data = stored.container.data
     if keys.label not in data.obs or keys.probabilities not in data.obsm:
         return classes.names
-    labels = as_categorical(data.obs[keys.label])
-    probabilities = np.asarray(data.obsm[keys.probabilities])
-    has_class = np.isfinite(probabilities).all(axis=1)
-    likeliest = probabilities[has_class].argmax(axis=1)
-    pairs = cross(likeliest, labels.codes[has_class]).first_row
-    renamed = dict(zip(likeliest[pairs].tolist(), labels[has_class][pairs], strict=True))
-    names = [renamed.get(index, default) for index, default in enumerate(classes.names)]
-    if len(renamed) < len(pairs) or len(set(names)) < len(names) or pd.isna(names).any():
+    renamed = names_in_column(data.obs[keys.label], np.asarray(data.obsm[keys.probabilities]))
+    names = [(renamed or {}).get(index, default) for index, default in enumerate(classes.names)]
+    if renamed is None or len(set(names)) < len(names):
         raise ValueError(
             f"obs[{keys.label!r}] has been edited beyond renaming its classes, and no longer agrees with "
-            f"obsm[{keys.probabilities!r}]. Keep your labels in another column, and run `mf.tl.latent_classes` again."
+            f"obsm[{keys.probabilities!r}]. Move your labels to another column, and run `mf.tl.latent_classes` again."
         )
     return names
+
+
+def with_class_names(stored: Stored, test: Result) -> pd.DataFrame:
+    """Give the table of a test of proportions, with the names that the classes have now."""
+    name = test.arguments.get("classes", CLASSES)
+    table = test.value["table"]
+    # The table lists the classes in their order.
+    renamed = dict(zip(table["class"].unique(), class_names(stored, name, load_classes(stored, name)), strict=True))
+    return table.assign(**{"class": table["class"].map(renamed)})

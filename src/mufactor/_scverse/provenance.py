@@ -186,9 +186,11 @@ class Unfingerprinted:
 def check_feature_slots(container: Container, keys: Keys, record: Record, places: Mapping[str, np.ndarray]) -> None:
     """Refuse a copy of the model in `var` or `varm` that no longer agrees with it."""
     parts: dict[str | None, np.ndarray] = dict(places.items())
-    # A MuData's own columns may have been pulled from a modality that now has another fit.
+    # A MuData's rows for other modalities may have been pulled from fits of their own.
     if container.is_multimodal and len(places) == len(record.origin.modalities) and keys.index in container.data.var:
-        parts[None] = read_places(container.data, keys)
+        fitted_rows = np.concatenate([container.var_rows(name) for name in places])
+        is_fitted = np.isin(np.arange(len(container.data.var)), fitted_rows)
+        parts[None] = np.where(is_fitted, read_places(container.data, keys), -1)
     expected = feature_slots(keys, record.fit)
     for modality, rows in parts.items():
         part = container.part(modality)

@@ -26,6 +26,17 @@ class Result(NamedTuple):
     arguments: dict[str, Any]
 
 
+class _Tables(dict[str, Any]):
+    """A result's entries. One that has been deleted is an error that names it."""
+
+    def __init__(self, fields: Fields) -> None:
+        super().__init__(fields.values)
+        self.fields = fields
+
+    def __missing__(self, name: str) -> Any:
+        return self.fields.get(name)
+
+
 class ResultWriter:
     """Made before a tool's work, so that a name that is taken is refused at once."""
 
@@ -74,7 +85,8 @@ def load_result(stored: Stored, tool: str, name: str, entry: str | None = None) 
     if reason := why_stale(stored, name):
         raise ValueError(f"The stored result {name!r} isn't one of this object: {reason}. Run `mf.tl.{tool}` again.")
     fields, last = holder_of(stored, entry or name)
-    return Result(fields.get(last), stored.index[name].arguments)
+    value = fields.get(last)
+    return Result(_Tables(fields.group(last)) if isinstance(value, Mapping) else value, stored.index[name].arguments)
 
 
 def current_results(stored: Stored, tool: str) -> list[str]:

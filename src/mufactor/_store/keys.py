@@ -42,6 +42,14 @@ class ClassKeys(NamedTuple):
     entropy: str
     probabilities: str
     embedding: str
+    fingerprint: str
+
+    def slots(self) -> Slots:
+        return {"obs": [self.label, self.entropy], "obsm": [self.probabilities, self.embedding, self.fingerprint]}
+
+
+def class_keys(label: str) -> ClassKeys:
+    return ClassKeys(label, f"{label}_entropy", f"{label}_probs", f"X_{label}_adjusted", f"{label}_fingerprint")
 
 
 class ErrorKeys(NamedTuple):
@@ -91,9 +99,9 @@ class Keys:
         return {"obsm": [self.size_factors], "varm": [self.donor_loadings], "var": [self.sample_var]}
 
     def classes(self, key_added: str = CLASSES) -> ClassKeys:
-        label = f"{self.uns}_class" if key_added == CLASSES else key_added
-        embedding = f"X_{self.uns if key_added == CLASSES else key_added}_adjusted"
-        return ClassKeys(label, f"{label}_entropy", f"{label}_probs", embedding)
+        if key_added != CLASSES:
+            return class_keys(key_added)
+        return class_keys(f"{self.uns}_class")._replace(embedding=f"X_{self.uns}_adjusted")
 
     def errors(self, key_added: str = UNCERTAINTY) -> ErrorKeys:
         prefix = self.uns if key_added == UNCERTAINTY else key_added

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import pandas as pd
 
+from .._scverse.classes import with_class_names
 from .._scverse.container import Data
 from .._scverse.results import load_result, result_names
 from .._scverse.stored import Stored
@@ -46,6 +47,6 @@ def associations(
     test = load_result(stored, "associate_composition" if is_of_classes else "associate", key_added)
     if part not in PARTS or part not in test.value:
         raise ValueError(unknown("part", part, [name for name in PARTS if name in test.value]))
-    table = test.value[part].copy()
+    table = with_class_names(stored, test) if is_of_classes and part == "table" else test.value[part].copy()
     table.attrs = dict(test.arguments)
     return table

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from .._scverse.comparison import columns_under_test
 from .._scverse.container import Data
 from .._scverse.diagnosis import CheckRequest, run_checks
 from .._scverse.results import ResultWriter
@@ -93,6 +94,7 @@ def diagnose(
     writer = ResultWriter(stored, "diagnose", key_added, details=details)
     results = run_checks(stored, request)
     columns = [*as_names(request.groupby), *as_names(request.obs_keys), *as_names(request.depth_key)]
+    columns += columns_under_test(stored)
     values = [results[name] for name in (DIAGNOSTICS, *DIAGNOSTIC_DETAILS)]
     writer.save(*values, arguments=vars(request), columns=columns)
     return results[DIAGNOSTICS].copy()

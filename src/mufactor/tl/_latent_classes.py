@@ -8,7 +8,7 @@ import pandas as pd
 
 from .._classes.embedding import Alignment, adjusted_scores
 from .._classes.fit import ClassFit, ClassOptions, fit_classes
-from .._scverse.classes import ScoredCells, class_slots, read_batch, read_measurements, stage_classes
+from .._scverse.classes import ScoredCells, read_batch, read_measurements, stage_classes
 from .._scverse.container import Data
 from .._scverse.results import ResultWriter
 from .._scverse.stored import Stored
@@ -70,6 +70,7 @@ def latent_classes(
     - `obsm["factor_class_probs"]`: the probabilities, cells × classes;
     - `obs["factor_class_entropy"]`: their entropy in nats, which is 0 for a cell whose class is certain;
     - `obsm["X_factor_adjusted"]`: the embedding, on the scale of `X_factor_scaled`, for neighbours and UMAP;
+    - `obsm["factor_class_fingerprint"]`, which ties each cell to these classes;
     - `uns["factor"]["latent_classes"]`: the classes' `means` and `weights`, the number that the data support
       (`n_supported`), the numbers merged (`n_empty`, `n_coincident`), and what :func:`project` needs.
 
@@ -85,8 +86,8 @@ def latent_classes(
     generator = np.random.default_rng(rng)
     options = ClassOptions(n_classes, max_classes, n_init, search_cells, tol, max_iter, random_state=generator)
     stored = Stored(data, key)
-    slots = stored.keys.classes(checked_key(key_added))
-    writer = ResultWriter(stored, "latent_classes", key_added, slots=class_slots(slots))
+    keys = stored.keys.classes(checked_key(key_added))
+    writer = ResultWriter(stored, "latent_classes", key_added, slots=keys.slots())
     batches = _read_batches(stored, as_names(batch_key))
     measurements, annotations = read_measurements(ScoredCells.of(stored), batches, stored.origin.sample_key)
 
@@ -97,7 +98,7 @@ def latent_classes(
     _report(fit, n_classes, max_classes)
 
     classes = Classes(fit, alignment, list(batches), stored.origin.sample_key)
-    stage_classes(writer.update.transaction, slots, classes.names, probabilities, embedding)
+    stage_classes(writer.update.transaction, keys, classes, classes.names, probabilities, embedding)
     arguments = vars(options) | {"random_state": None, "rng": rng, "batch_key": classes.batch_keys}
     writer.save(write_classes(classes, stored.factor_names), arguments=arguments, columns=None)
 

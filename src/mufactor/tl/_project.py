@@ -11,7 +11,6 @@ from .._fit.inference import infer
 from .._scverse.classes import (
     ScoredCells,
     class_names,
-    class_slots,
     load_classes,
     read_batch,
     read_measurements,
@@ -27,7 +26,7 @@ from .._scverse.stored import Stored
 from .._scverse.update import Update
 from .._scverse.writing import check_room, stage_fit
 from .._store.classes import Classes, write_classes
-from .._store.keys import Keys
+from .._store.keys import CLASSES, Keys
 from .._util.labels import by_modality
 from .._util.messages import logger
 
@@ -148,11 +147,15 @@ def _carry_classes(
     points = scores @ query.fit.embedding_scale
     alignment, embedding = classes.alignment.carry(points, probabilities, cells.levels[cells.unit], known_levels)
 
-    slots = update.keys.classes(name)
-    info = replace(reference.index[name], slots=class_slots(slots))
-    update.make_room(name, info.tool, info.entries, info.slots)
-    stage_classes(update.transaction, slots, class_names(reference, name, classes), probabilities, embedding)
-    update.add(name, info, [write_classes(replace(classes, fit=fit, alignment=alignment), query.fit.factor_names)])
+    # Classes with a name of their own have slots that don't start with the key, and these could collide.
+    is_rekeyed = name != CLASSES and update.keys.uns != reference.keys.uns
+    new_name = f"{update.keys.uns}_{name}" if is_rekeyed else name
+    keys = update.keys.classes(new_name)
+    info = replace(reference.index[name], entries=[new_name], slots=keys.slots())
+    carried = replace(classes, fit=fit, alignment=alignment)
+    update.make_room(new_name, info.tool, info.entries, info.slots)
+    stage_classes(update.transaction, keys, carried, class_names(reference, name, classes), probabilities, embedding)
+    update.add(new_name, info, [write_classes(carried, query.fit.factor_names)])
 
 
 def _read_batches(query: Container, classes: Classes, sample_key: str | None) -> pd.DataFrame:
