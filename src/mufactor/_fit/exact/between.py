@@ -19,8 +19,8 @@ from .covariance import WithinCovariance
 FIRST_RATIO = 0.02
 """The τ²/ψ that weighs the samples before any is estimated."""
 MOST_ROUNDS = 8
-SETTLED_CHANGE = 0.1
-"""Of log τ² in one round, as a root mean square."""
+SETTLED_CHANGE = 0.05
+"""Of the typical log τ² in one round."""
 
 
 class BetweenFit(NamedTuple):
@@ -123,7 +123,7 @@ def _offset_ratios(
             information = np.einsum("up,up->p", expected, expected)
             previous = ratio
             ratio = _moderated_ratio(ratio, ratio * excess, ratio**2 * information, modality, least)
-            if np.mean(np.log(ratio / previous) ** 2) < SETTLED_CHANGE**2:
+            if np.median(np.abs(np.log(ratio / previous))) < SETTLED_CHANGE:
                 break
         ratios.append(ratio)
         means = parent_means

@@ -56,7 +56,7 @@ class ExactEngine:
         return Scatter(self.problem, self.groups)
 
     def start(self, structure: Structure, rng: np.random.Generator, *, roughly: bool = False) -> ExactState:
-        precision = ROUGH_PRECISION if roughly else 2 * self.precision
+        precision = ROUGH_PRECISION if roughly else self.precision
         return ExactState(gaussian_start(self.scatter, structure, precision, rng))
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> ExactState:

@@ -24,6 +24,9 @@ SPARE_VECTORS = 10
 MOST_STEPS = 200
 STEPS_BEFORE_PSI = 3
 """ψ waits for this many steps, so that the random vectors don't decide which maximum is reached."""
+TRIAL_FACTORS = 5
+"""A factor of a few features shows its strength only once their ψ has fallen, so the first steps try some more."""
+TRIAL_STEPS = 2
 LEAST_PSI = 1e-4
 """As a share of the feature's variance."""
 PSI_STEP_RANGE = 0.3, 3.0
@@ -52,10 +55,10 @@ def fit_within(
     negligible = precision**2 / 2 * len(noise.psi) * (n_factors + 1)
     for step in range(MOST_STEPS):
         gains = n_cells * search.remaining_gains(noise.psi)
-        gain = gains[:n_factors].sum()
         if step >= STEPS_BEFORE_PSI:
-            gain += noise.step(search.loadings()[:, :n_factors])
-            if gain < negligible:
+            n_trial = TRIAL_FACTORS if step < STEPS_BEFORE_PSI + TRIAL_STEPS else 0
+            gain = gains[:n_factors].sum() + noise.step(search.loadings()[:, : n_factors + n_trial])
+            if gain < negligible and not n_trial:
                 break
             gains = n_cells * search.remaining_gains(noise.psi)
         search.step(noise.psi, improvable=gains > negligible / (4 * n_factors))
