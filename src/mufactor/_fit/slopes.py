@@ -7,6 +7,7 @@ import numpy as np
 from .._model.structure import Structure
 from .._posterior.donors import DonorPosterior
 from .._util import linalg, parallel
+from .similar_slopes import SimilarEquations, are_similar
 from .step_length import safe_share
 from .summaries import Summaries, WithinSums
 
@@ -16,17 +17,22 @@ def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) 
     donors = summaries.donors
     problem = donors.problem
     slopes = donors.parameters.slopes
-    has_offsets = bool(problem.hierarchy.levels)
     pieces = []
     for index, modality in enumerate(problem.modalities):
+        within = summaries.within[index]
         channel = donors.evidence.channel_of_modality[index]
         precision = ridge * modality.family.shrinks_slopes
-        system = _NormalEquations(donors, summaries.within[index], channel, modality.features, precision)
-        pieces += [(system, features) for features in system.pieces(has_offsets)]
+        mask = structure.slope_mask[modality.features]
+        system: SimilarEquations | _NormalEquations
+        if are_similar(donors, within, mask) and not precision.any():
+            system = SimilarEquations(donors, within, channel, modality.features, is_free=mask[0])
+        else:
+            system = _NormalEquations(donors, within, channel, modality.features, precision)
+        pieces += [(system, features) for features in system.pieces()]
 
-    def solve(piece: tuple[_NormalEquations, slice]) -> list[np.ndarray]:
+    def solve(piece: tuple[SimilarEquations | _NormalEquations, slice]) -> list[np.ndarray]:
         system, features = piece
-        return [system.solve(features, slopes[features], structure.slope_mask[features], has_offsets)]
+        return [system.solve(features, slopes[features], structure.slope_mask[features])]
 
     change = np.vstack(parallel.total(solve, pieces, worthwhile=slopes.size * slopes.shape[1] > 2**18)) - slopes
     if summaries.extremes is not None:
@@ -42,18 +48,19 @@ class _NormalEquations:
         self, donors: DonorPosterior, within: WithinSums, channel: int, features: slice, ridge: np.ndarray
     ) -> None:
         self.donors, self.within, self.features, self.ridge = donors, within, features, linalg.pack(ridge[None])
+        self.has_offsets = bool(donors.problem.hierarchy.levels)
         self.means = np.hstack([donors.evidence.design[:, channel], donors.mean[:, channel]])
         moments = linalg.symmetric(self.means[donors.first, :, None] * self.means[donors.second, None, :])
         n_latent = donors.mean.shape[2]
         moments[:, -n_latent:, -n_latent:] += donors.pair_covariance[:, channel]
         self.pair_moments = linalg.pack(moments) * np.where(donors.first == donors.second, 1, 2)
 
-    def pieces(self, has_offsets: bool) -> list[slice]:
-        size = max(2**17 // len(self.ridge), 64) * (1 if has_offsets or self.within.gram_scale is None else 64)
+    def pieces(self) -> list[slice]:
+        size = max(2**17 // len(self.ridge), 64) * (1 if self.has_offsets or self.within.gram_scale is None else 64)
         start, stop = self.features.start, self.features.stop
         return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
-    def solve(self, features: slice, current: np.ndarray, mask: np.ndarray, has_offsets: bool) -> np.ndarray:
+    def solve(self, features: slice, current: np.ndarray, mask: np.ndarray) -> np.ndarray:
         within, offsets = self.within, self.donors.offsets.of_features(features)
         columns = slice(features.start - self.features.start, features.stop - self.features.start)
         pair_precision, response = self.donors.pair_precision[:, features], self.donors.evidence.response[:, features]
@@ -66,7 +73,7 @@ class _NormalEquations:
             whitened = offsets.whiten(response)
         right = right + self.means.T @ whitened
 
-        if within.gram_scale is not None and not has_offsets and (mask == mask[0]).all():
+        if within.gram_scale is not None and not self.has_offsets and (mask == mask[0]).all():
             # Every feature has the same equations, up to its ψ.
             scale = within.gram_scale[columns]
             gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]

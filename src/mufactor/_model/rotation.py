@@ -55,7 +55,7 @@ def varimax(loadings: np.ndarray) -> np.ndarray:
     """
     communality = (loadings**2).sum(axis=1, keepdims=True)
     rows = loadings / np.sqrt(np.maximum(communality, WEAK_COMMUNALITY))
-    current = _Varimax(rows, np.eye(rows.shape[1]))
+    current = _Varimax(rows, rows.T @ rows, np.eye(rows.shape[1]))
     history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=VARIMAX_MEMORY)
     for _ in range(MOST_VARIMAX_STEPS):
         angles = _quasi_newton_angles(current, history)
@@ -79,27 +79,31 @@ def varimax(loadings: np.ndarray) -> np.ndarray:
 class _Varimax:
     """The criterion at one rotation, and its derivatives in the angle between each pair of axes, (K, K)."""
 
-    def __init__(self, rows: np.ndarray, rotation: np.ndarray) -> None:
+    def __init__(self, rows: np.ndarray, row_gram: np.ndarray, rotation: np.ndarray) -> None:
         self.rows = rows
+        self.row_gram = row_gram
         self.rotation = rotation
         rotated = rows @ rotation
-        squares = rotated * rotated
-        gram = rotated.T @ rotated
+        powers = rotated * rotated
+        rough_squares = powers.astype(np.float32)
+        powers *= rotated
+        gram = rotation.T @ row_gram @ rotation
         summed_squares = np.diag(gram)
-        gradient = rotated.T @ (squares * rotated) - gram * summed_squares / len(rows)
+        gradient = rotated.T @ powers - gram * summed_squares / len(rows)
         self.criterion = np.trace(gradient)
         self.slopes = gradient - gradient.T
 
         of_pairs = np.add.outer(np.diag(gradient), np.diag(gradient))
         of_means = (2 * np.outer(summed_squares, summed_squares) + 4 * gram**2) / len(rows)
-        curvature = of_pairs - 6 * (squares.T @ squares) + of_means
+        curvature = of_pairs - 6 * (rough_squares.T @ rough_squares) + of_means
         # In one angle the criterion is a sine wave. This is its curvature at the peak, kept away from zero.
         self.peak_curvature = np.maximum(np.hypot(curvature, 4 * self.slopes), 0.1 * of_pairs + ROUNDING)
 
     def turned(self, angles: np.ndarray) -> _Varimax:
         """Turn by antisymmetric `angles`, through Cayley's formula."""
         identity = np.eye(len(angles))
-        return _Varimax(self.rows, self.rotation @ np.linalg.solve(identity - angles / 2, identity + angles / 2))
+        turn = np.linalg.solve(identity - angles / 2, identity + angles / 2)
+        return _Varimax(self.rows, self.row_gram, self.rotation @ turn)
 
 
 def _quasi_newton_angles(current: _Varimax, history: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

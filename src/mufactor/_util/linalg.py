@@ -14,7 +14,7 @@ from .compiled import vectorised_kernel
 LANES = 64
 """How many matrices are eliminated side by side."""
 FEW_USES = 4
-"""For no more products than this, forming the rows' outer products doesn't pay."""
+"""For no more products than this, and half the rows' length, forming the rows' outer products doesn't pay."""
 
 
 @cache
@@ -103,18 +103,18 @@ class RowProducts:
 
     def __init__(self, rows: np.ndarray, n_uses: int) -> None:
         self.rows = rows
-        self.outer = outer(rows) if n_uses > FEW_USES else None
+        self.outer = outer(rows) if n_uses > FEW_USES + rows.shape[1] / 2 else None
 
     def grams(self, weights: np.ndarray) -> np.ndarray:
         """`Σ_p weights[n, p] row_p row_p'`, as (n, d, d)."""
         if self.outer is None:
-            return (self.rows.T * weights[:, None, :]) @ self.rows
+            return np.stack([self.rows.T @ (self.rows * weight[:, None]) for weight in weights])
         return unpack(parallel.product(weights, self.outer.T).T)
 
     def forms(self, matrices: np.ndarray) -> np.ndarray:
         """`row_p' matrices[n] row_p`, as (n, p)."""
         if self.outer is None:
-            return np.einsum("npk,pk->np", self.rows @ matrices, self.rows)
+            return np.stack([np.einsum("pk,pk->p", self.rows @ matrix, self.rows) for matrix in matrices])
         packed = pack(symmetric(matrices)) * multiplicity(self.rows.shape[1])
         return parallel.product(packed.T, self.outer)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ..._util import linalg
+from ..._util import linalg, parallel
 from ..._util.grouping import mean_by
 from ..priors import PSI_DF, PSI_SHARE
 from .covariance import WithinCovariance
@@ -111,8 +111,10 @@ class _Eigenvectors:
         """Solve the problem within the space (Rayleigh and Ritz), and keep the best vectors and their moves."""
         scaled = self.space * np.sqrt(psi).astype(self.space.dtype)[:, None]
         metric = (scaled.T @ scaled).astype(float)
-        values, mixes = scipy.linalg.eigh(linalg.symmetric(self.space.T @ self.products), metric, check_finite=False)
-        values, mixes = values[::-1], mixes[:, ::-1]
+        projected = linalg.symmetric(parallel.product(self.space.T, self.products))
+        values, mixes = scipy.linalg.eigh(projected, metric, check_finite=False)
+        values = values[::-1]
+        mixes = mixes[:, ::-1]
         self.values = values[: self.width]
         if not self.is_complete:
             # The moves are the parts of the old vectors that the new ones lack.
@@ -120,8 +122,8 @@ class _Eigenvectors:
             moves = np.linalg.qr(others.T @ metric[:, moving])[0] if len(moving) else np.zeros((others.shape[1], 0))
             mixes = np.hstack([best, others @ moves])
         mixes = mixes.astype(self.space.dtype)
-        self.space = self.space @ mixes
-        self.products = self.products @ mixes
+        self.space = parallel.product(self.space, mixes)
+        self.products = parallel.product(self.products, mixes)
 
 
 def _orthonormal_beside(directions: np.ndarray, space: np.ndarray, psi: np.ndarray) -> np.ndarray:
