@@ -20,6 +20,8 @@ FEWEST_BLOCK_CELLS = 64
 MOST_BLOCK_CELLS = 16384
 CACHED_ENTRIES = 2**25
 """The first blocks are kept from one pass to the next, up to this many values."""
+KEPT_FROM_PASS = 3
+"""Dask keeps the blocks from this pass on. Most work that isn't an iteration has ended before."""
 THREADED_ENTRIES = 2**18
 """Smaller data aren't cut up for the sake of threads."""
 
@@ -31,6 +33,8 @@ class Blocks:
     sources: Sequence[Source]
     cells: np.ndarray
     _cache: dict[int, Block] = field(default_factory=dict, init=False)
+    _tasks: list[list[Any]] = field(default_factory=list, init=False)
+    _n_dask_passes: int = field(default=0, init=False)
 
     @property
     def in_memory(self) -> bool:
@@ -75,9 +79,7 @@ class Blocks:
     def total(self, work: Callable[..., Any], *per_cell: np.ndarray) -> Any:
         """Add up `work(block, *rows of per_cell)`, as `parallel.add` does."""
         if any(source.is_dask for source in self.sources):
-            from .dask import total
-
-            return total(work, self.sources, self.pieces, per_cell)
+            return self._total_in_dask(work, per_cell)
 
         def run(index: int) -> Any:
             cells = self.pieces[index]
@@ -104,6 +106,16 @@ class Blocks:
             n_threads = parallel.n_threads()
             n_blocks = math.ceil(n_blocks / n_threads) * n_threads
         return np.array_split(self.cells, min(n_blocks, n_cells))
+
+    def _total_in_dask(self, work: Callable[..., Any], per_cell: Sequence[np.ndarray]) -> Any:
+        from . import dask
+
+        self._n_dask_passes += 1
+        if not self._tasks:
+            self._tasks = dask.block_tasks(self.sources, self.pieces)
+        if self._n_dask_passes == KEPT_FROM_PASS:
+            self._tasks = dask.keep(self._tasks, is_small=len(self.cells) * self.entries_per_cell <= CACHED_ENTRIES)
+        return dask.total(work, self._tasks, self.pieces, per_cell)
 
     def _read(self, index: int) -> Block:
         if index in self._cache:

@@ -33,15 +33,31 @@ def pieces_along_chunks(source: Source, cells: np.ndarray, block_size: int) -> l
     return pieces
 
 
+def block_tasks(sources: Sequence[Source], pieces: list[np.ndarray]) -> list[list[Delayed]]:
+    """Make the tasks that read each piece's block."""
+    parts_of_sources = [_parts(source, pieces) for source in sources]
+    return [list(block) for block in zip(*parts_of_sources, strict=True)]
+
+
+def keep(blocks: list[list[Delayed]], *, is_small: bool) -> list[list[Delayed]]:
+    """Read the blocks once for all later passes, if they are small or the scheduler is a cluster's.
+
+    Its workers put on disk what they can't hold, and read again what a lost worker held.
+    """
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    if not is_small and not hasattr(client, "scatter"):
+        return blocks
+    (kept,) = dask.persist(blocks)
+    return kept
+
+
 def total(
-    work: Callable[..., Any], sources: Sequence[Source], pieces: list[np.ndarray], per_cell: Sequence[np.ndarray]
+    work: Callable[..., Any], blocks: list[list[Delayed]], pieces: list[np.ndarray], per_cell: Sequence[np.ndarray]
 ) -> Any:
     """Add up `work(block, *rows of per_cell)` on the active scheduler."""
     shared_work = _literal(work)
-    parts_of_sources = [_parts(source, pieces) for source in sources]
     results = []
-    for index, cells in enumerate(pieces):
-        block = [parts[index] for parts in parts_of_sources]
+    for block, cells in zip(blocks, pieces, strict=True):
         rows = [values[cells] for values in per_cell]
         results.append(dask.delayed(_run)(shared_work, block, _literal(rows)))
     while len(results) > 1:

@@ -26,7 +26,8 @@ PRECISION_RANGE = 0.01, 0.5
 """In the parameters' standard errors. More cells shrink those but not the scores' errors, so a larger share of them
 stops mattering to the scores. It grows in proportion to the cells, and is largest from `MANY_CELLS` on."""
 MANY_CELLS = 35_000
-MOST_PILOT_STEPS = 50
+MOST_PILOT_STEPS = 8
+"""Later steps mostly fit what is peculiar to the pilot's cells."""
 MOST_SETTLING_PASSES = 200
 KEPT_COVARIANCE_ENTRIES = 2**26
 

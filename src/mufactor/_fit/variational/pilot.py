@@ -1,4 +1,4 @@
-"""With many cells, the fit converges on a sample of them first, so that only a few passes see them all."""
+"""With many cells, the first steps are taken on a sample of them, so that fewer passes see them all."""
 
 from __future__ import annotations
 
@@ -23,16 +23,20 @@ FEWEST_CELLS = 5000
 FEWEST_FOR_EACH_FACTOR = 400
 """With fewer, a pilot finds other weak factors than all cells do, and is a worse start than none."""
 FEWEST_IN_SAMPLE = 10
-CAUTION = 0.3
-"""Added to the new cells' log precisions, since too large a variance harms more than too small a one."""
+"""On average."""
+AT_LEAST_FROM_SAMPLE = 2
 
 
 def choose_cells(problem: Problem, n_varying: int, rng: np.random.Generator) -> np.ndarray | None:
     """Draw cells from every sample and modality, unless too few would be left to learn from."""
+    hierarchy = problem.hierarchy
     size = problem.n_cells // REDUCTION
-    if size < max(FEWEST_CELLS, FEWEST_FOR_EACH_FACTOR * n_varying, FEWEST_IN_SAMPLE * problem.hierarchy.n_samples):
+    if size < max(FEWEST_CELLS, FEWEST_FOR_EACH_FACTOR * n_varying, FEWEST_IN_SAMPLE * hierarchy.n_samples):
         return None
-    cells = pick(np.arange(problem.n_cells), size, rng, strata=problem.hierarchy.sample_of_cell)
+    # Samples keep their proportions, or the pilot would head for the factors of the small ones.
+    everyone = np.arange(problem.n_cells)
+    from_each = pick(everyone, AT_LEAST_FROM_SAMPLE * hierarchy.n_samples, rng, strata=hierarchy.sample_of_cell)
+    cells = np.union1d(pick(everyone, size, rng), from_each)
     return top_up(cells, problem.observed, FEWEST_CELLS // 2, rng)
 
 
@@ -70,7 +74,7 @@ def extend(passes: Passes, pilot: Passes, cells: np.ndarray, fitted: Variational
     centres = mean_by(pilot_bins, points[cells], len(bases)).astype(points.dtype)
     bins = np.argmin((centres**2).sum(axis=1) - 2 * points @ centres.T, axis=1).astype(pilot_bins.dtype)
     bins[cells] = pilot_bins
-    of_cells = (mean_by(pilot_bins, log_precisions, len(bases)) + CAUTION).astype(passes.dtype)[bins]
+    of_cells = mean_by(pilot_bins, log_precisions, len(bases)).astype(passes.dtype)[bins]
     of_cells[cells] = log_precisions
     return state._replace(precisions=BinnedPrecisions(bins, bases, of_cells))
 
