@@ -12,7 +12,7 @@ from .summaries import Summaries
 
 MEMORY = 8
 MEMORY_BYTES = 2**28
-"""Of a state with very many cells, fewer steps are remembered, but at least two."""
+"""Of a state with very many cells, fewer steps are remembered, or none."""
 
 
 class Anderson:
@@ -29,13 +29,16 @@ class Anderson:
 
     def extrapolate(self, state: State, stepped: State) -> State | None:
         """Remember a step, and propose a better end for it if there are earlier ones."""
+        n_bytes = sum(values.nbytes for values in stepped.means())
+        n_steps = min(MEMORY_BYTES // max(n_bytes, 1), MEMORY)
+        if n_steps < 2:
+            return None
         end = self._weighted(stepped.parameters)
         change = end - self._weighted(state.parameters)
         self._outputs.append(coordinates_of(stepped))
         self._ends.append(end)
         self._changes.append(change)
-        n_bytes = sum(values.nbytes for values in stepped.means())
-        self._keep(int(np.clip(MEMORY_BYTES // max(n_bytes, 1), 2, MEMORY)))
+        self._keep(n_steps)
         if len(self._outputs) == 1:
             return None
 
