@@ -118,7 +118,7 @@ class Passes:
         parameters = state.parameters
         sizes = problem.hierarchy.sample_sizes
         samples = describe_samples(problem, state, self.sample_design)
-        information = state.weight
+        information = state.weight.copy()
         for modality in problem.modalities:
             information[:, modality.features] *= modality.family.information_share(parameters.noise(modality.features))
         feature_weight = unshrunk.feature_weight(information, parameters)
@@ -227,4 +227,4 @@ class Passes:
         # That step is taken back, and left to the joint posterior of the sample's effects.
         gradient = gradient + weight * (mean_step @ state.parameters.loadings[:, : self.n_varying].T)
         response, weight = measure_means(samples, gradient, weight)
-        return state._replace(deviations=deviations, response=response, root_weight=np.sqrt(weight)), mean_step
+        return state._replace(deviations=deviations, response=response, weight=weight), mean_step

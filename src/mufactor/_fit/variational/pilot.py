@@ -62,7 +62,7 @@ def extend(passes: Passes, pilot: Passes, cells: np.ndarray, fitted: Variational
     scores = _guess_scores(passes, fitted.parameters, cells, pilot_scores)
     state = start.from_scores(passes, fitted.parameters, scores, donors.sample_offsets)
     growth = hierarchy.sample_sizes / pilot.problem.hierarchy.sample_sizes
-    state = state._replace(root_weight=fitted.root_weight * np.sqrt(growth)[:, None])
+    state = state._replace(weight=fitted.weight * growth[:, None])
     if not isinstance(fitted.precisions, BinnedPrecisions):
         return start.rebinned(passes, state)
 

@@ -84,7 +84,7 @@ def from_scores(
 
     # Too large a variance would inflate every expected count, and too small a one does no harm.
     weight = OVERCONFIDENCE * typical_weight(problem, parameters)
-    root_weight = np.sqrt(hierarchy.sample_sizes[:, None] * weight)
+    summed_weight = hierarchy.sample_sizes[:, None] * weight
     loadings = parameters.loadings[:, :n_varying]
     prior = np.linalg.inv(parameters.cell_covariance[:n_varying, :n_varying])
     precision = (loadings.T * weight) @ loadings + OVERCONFIDENCE * prior
@@ -95,7 +95,7 @@ def from_scores(
         precisions = FullPrecisions(
             np.tile(np.linalg.cholesky(precision).astype(passes.dtype), (problem.n_cells, 1, 1))
         )
-    return VariationalState(parameters, deviations, precisions, response, root_weight)
+    return VariationalState(parameters, deviations, precisions, response, summed_weight)
 
 
 def rebinned(passes: Passes, state: VariationalState) -> VariationalState:

@@ -9,6 +9,8 @@ import numpy as np
 from ..._model.parameters import Parameters
 from .precisions import Precisions
 
+LEAST_WEIGHT_SHARE = 1e-3
+
 
 class VariationalState(NamedTuple):
     """The parameters, and the Gaussian posterior that goes with them. V counts the latent columns that vary by cell.
@@ -24,16 +26,17 @@ class VariationalState(NamedTuple):
     """Of each cell's ζ, given its sample's effects."""
     response: np.ndarray
     """(samples, p)."""
-    root_weight: np.ndarray
-    """(samples, p). As a root, it can be extrapolated freely."""
-
-    @property
-    def weight(self) -> np.ndarray:
-        return self.root_weight**2
+    weight: np.ndarray
+    """(samples, p)."""
 
     def means(self) -> list[np.ndarray]:
-        return [self.deviations, self.response, self.root_weight, *self.precisions.arrays()]
+        """List the measurements by their natural parameters, in which a pass's step is a direction of ascent."""
+        return [self.deviations, self.weight * self.response, self.weight, *self.precisions.arrays()]
 
     def moved_to(self, parameters: Parameters, means: list[np.ndarray]) -> VariationalState:
-        deviations, response, root_weight, *of_precisions = means
-        return VariationalState(parameters, deviations, self.precisions.moved_to(of_precisions), response, root_weight)
+        deviations, weighted_response, weight, *of_precisions = means
+        # An extrapolated weight may be negative. Raising it keeps the force with which the response pulls on η.
+        force = weighted_response - weight * self.response
+        weight = np.maximum(weight, LEAST_WEIGHT_SHARE * self.weight)
+        response = self.response + np.divide(force, weight, out=np.zeros_like(force), where=weight > 0)
+        return VariationalState(parameters, deviations, self.precisions.moved_to(of_precisions), response, weight)
