@@ -16,9 +16,9 @@ from .._util.grouping import mean_by
 OFFSET_DF = 4.0
 NEGLIGIBLE = 0.1
 """A centre isn't taken below this share of the sampling variance of a unit's mean. It would only crawl to zero."""
-SPREAD_TOLERANCE = 0.25
+SPREAD_TOLERANCE = 0.1
 """In standard errors of the level's variance."""
-SPENT_TOLERANCE = 0.1
+SPENT_TOLERANCE = 0.05
 """In degrees of freedom."""
 
 

@@ -108,6 +108,9 @@ class Depth:
         assert self.profile is not None and self.weights is not None
         columns = np.arange(len(self.profile)) if aligned.columns is None else aligned.columns
         is_present = columns >= 0
+        if expectations is not None:
+            # A column of NaN, as an outer join leaves, is an absent feature.
+            is_present &= feature_sums(aligned, take_logs=False).n_seen[columns] > 0
         weights = self.weights[is_present]
         means = self.profile[is_present]
         expected_total = self.weights @ self.profile
