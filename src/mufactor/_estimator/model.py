@@ -67,7 +67,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood,
         and a number multiplies the priors' weight.
     tol
-        Stop when two steps together gain less than this for each entry of the data. By default the fit stops when
+        Stop when three steps together gain less than this for each entry of the data. By default the fit stops when
         its estimates move by a small share of their standard errors.
     max_iter
         The most steps to take.

@@ -15,8 +15,8 @@ from .priors import Prior
 from .summaries import Summaries
 from .update import Updater
 
-PATIENCE = 2
-"""How many steps' gains are added up and compared with the threshold."""
+FINE_THRESHOLD = 1.0
+"""In nats. Gains that are smaller vary erratically from step to step, so three are added up, and not two."""
 MOST_HALVINGS = 8
 FINE_GAIN = 5e-7
 """For each parameter. A `tol` that asks for less also has the prior's constants estimated more closely."""
@@ -68,6 +68,7 @@ def solve(
     n_entries = problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
     threshold = negligible if tol is None else tol * n_entries
 
+    patience = 3 if tol is not None or threshold < FINE_THRESHOLD else 2
     climb = _Climb(engine, structure, start, strength, allowed_drift=min(threshold / (FINE_GAIN * n_parameters), 1))
     gains: list[float] = []
     converged = False
@@ -79,7 +80,7 @@ def solve(
                 converged = -gain < max(threshold, negligible)
                 break
             gains.append(gain)
-            converged = len(gains) >= PATIENCE and sum(gains[-PATIENCE:]) < threshold
+            converged = len(gains) >= patience and sum(gains[-patience:]) < threshold
             bar.set_postfix_str(f"gain {gain:.3g}", refresh=False)
             bar.update()
 

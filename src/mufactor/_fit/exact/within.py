@@ -25,8 +25,7 @@ MOST_STEPS = 200
 STEPS_BEFORE_PSI = 3
 """ψ waits for this many steps, so that the random vectors don't decide which maximum is reached."""
 TRIAL_FACTORS = 5
-"""A factor of a few features shows its strength only once their ψ has fallen, so the first steps try some more."""
-TRIAL_STEPS = 2
+"""A factor of a few features shows its strength only once their ψ has fallen, so its first step tries some more."""
 LEAST_PSI = 1e-4
 """As a share of the feature's variance."""
 PSI_STEP_RANGE = 0.3, 3.0
@@ -56,7 +55,7 @@ def fit_within(
     for step in range(MOST_STEPS):
         gains = n_cells * search.remaining_gains(noise.psi)
         if step >= STEPS_BEFORE_PSI:
-            n_trial = TRIAL_FACTORS if step < STEPS_BEFORE_PSI + TRIAL_STEPS else 0
+            n_trial = TRIAL_FACTORS if step == STEPS_BEFORE_PSI else 0
             gain = gains[:n_factors].sum() + noise.step(search.loadings()[:, : n_factors + n_trial])
             if gain < negligible and not n_trial:
                 break
