@@ -47,8 +47,8 @@ class Expansion:
 
     def __call__(
         self, parameters: Parameters, summaries: Summaries, prior: Prior
-    ) -> tuple[Parameters, np.ndarray, np.ndarray, np.ndarray]:
-        """Return the parameters, the change of basis, the regression taken out of ζ, and what is left of u."""
+    ) -> tuple[Parameters, np.ndarray, np.ndarray]:
+        """Return the parameters, the change of basis, and the regression taken out of ζ."""
         structure = self.structure
         factors = self.factors
         levels = self.problem.hierarchy.levels
@@ -62,12 +62,10 @@ class Expansion:
         basis[factors, factors] = _standard_basis(cell_covariance[factors, factors], structure.n_programs)
 
         shift = cell_shift.copy()
-        location = summaries.donors.location
         level_covariances = np.zeros_like(parameters.level_covariances)
         for index, level in enumerate(levels):
             expanded = self._expand_level(index, parameters, summaries.donors, prior)
             shift += expanded.shift
-            location = location - (self.unit_designs[index] @ expanded.shift.T)[level.unit_of_sample]
             level_covariances[index, factors, factors] = expanded.covariance
             basis[:, structure.factors_of_level(level)] = expanded.basis
 
@@ -81,7 +79,7 @@ class Expansion:
         for level, covariance in zip(levels, folded.level_covariances, strict=True):
             level_factors = structure.factors_of_level(level)
             np.fill_diagonal(covariance[level_factors, level_factors], 1)
-        return folded, basis, cell_shift, location
+        return folded, basis, cell_shift
 
     def _expand_level(self, index: int, parameters: Parameters, donors: DonorPosterior, prior: Prior) -> _ExpandedLevel:
         level = self.problem.hierarchy.levels[index]

@@ -30,8 +30,6 @@ class Step(NamedTuple):
     basis: np.ndarray
     cell_shift: np.ndarray
     """The regression of ζ on the design that has been taken out of it, (L, c)."""
-    location: np.ndarray
-    """What is left of the sum of each sample's u, before the change of basis."""
 
 
 class Updater:
@@ -54,8 +52,8 @@ class Updater:
             df=self._df(parameters, summaries),
             offset_variances=self._offset_variances(parameters, summaries, prior),
         )
-        expanded, basis, cell_shift, location = self.expansion(self.within_bounds(stepped), summaries, prior)
-        return Step(expanded, change, basis, cell_shift, location)
+        expanded, basis, cell_shift = self.expansion(self.within_bounds(stepped), summaries, prior)
+        return Step(expanded, change, basis, cell_shift)
 
     def within_bounds(self, parameters: Parameters) -> Parameters:
         return replace(
