@@ -5,12 +5,11 @@ from __future__ import annotations
 import sys
 from functools import partial
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
-from common import ROOT, measured, print_table, timed
+from common import measured, print_table, timed
 from inputs import N_FACTORS, log_normalised
 from mudata import MuData
 from scipy import sparse
@@ -61,13 +60,6 @@ def scaling() -> None:
         rows.append({"cells": n_cells, "tl.factor": timed(partial(fit, mdata), 2), **pca_times(joined(mdata), 1)})
     table = pd.DataFrame(rows)
     print_table("Seconds, by number of cells", table.astype({"cells": str}))
-    table = table.set_index("cells").rename(columns=lambda name: name if "tl" in name else f"sc.pp.pca ({name})")
-    ax = table.plot(
-        loglog=True, marker="o", color=["#0072B2", "#D55E00", "#8C8C8C"], figsize=(5, 3.5), ylabel="seconds"
-    )
-    ax.legend(loc="lower right", frameon=False, fontsize=9)
-    ax.spines[["top", "right"]].set_visible(False)
-    plt.savefig(ROOT / "docs/images/scaling.png", dpi=130, bbox_inches="tight")
 
 
 def main() -> None:
