@@ -48,7 +48,7 @@ def fit_within(
     covariance: WithinCovariance, n_factors: int, noise_groups: np.ndarray, precision: float, rng: np.random.Generator
 ) -> WithinFit:
     """Iterate until the estimates are within `precision` standard errors of the maximum, as a root mean square."""
-    noise = _Noise(covariance, n_factors, noise_groups)
+    noise = _PsiSearch(covariance, n_factors, noise_groups)
     search = _Eigenvectors(covariance, n_factors + SPARE_VECTORS, noise.psi, rng)
     n_cells = covariance.n_free.mean()
     negligible = precision**2 / 2 * len(noise.psi) * (n_factors + 1)
@@ -136,7 +136,7 @@ def _orthonormal_beside(directions: np.ndarray, space: np.ndarray, psi: np.ndarr
     return directions @ (axes[:, is_new] / np.sqrt(values[is_new]))
 
 
-class _Noise:
+class _PsiSearch:
     """ψ, under the default prior."""
 
     def __init__(self, covariance: WithinCovariance, n_factors: int, groups: np.ndarray) -> None:

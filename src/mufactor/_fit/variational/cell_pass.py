@@ -36,7 +36,7 @@ class Terms(NamedTuple):
     """What each sample's effects add to the variance of η, (samples, features)."""
 
 
-class Cells(NamedTuple):
+class CellInputs(NamedTuple):
     """What a pass needs of each cell. All are relative to the mean of its sample."""
 
     samples: np.ndarray
@@ -53,7 +53,7 @@ class Tile(NamedTuple):
     bin: int
     places: np.ndarray
     """Their positions in the block."""
-    cells: Cells
+    cells: CellInputs
     parts: list[Part]
     products: list[np.ndarray]
     """Each modality's loadings, as the bin's frame needs them."""
@@ -98,7 +98,7 @@ class CellPass:
 
     def improve(self, block: Block, *per_cell: np.ndarray) -> PassSums:
         """Evaluate the bound, take a step for each cell, and add up what the update needs at the new scores."""
-        cells = Cells(*per_cell)
+        cells = CellInputs(*per_cell)
         deviations = np.empty_like(cells.deviations)
         precisions = np.empty_like(cells.precisions)
         sums = _BlockSums(self, cells)
@@ -118,7 +118,7 @@ class CellPass:
             sums.add(tile, sites, errors, self.regressors(tile.cells.design, new))
         return PassSums([deviations], [precisions], objective, *sums.result())
 
-    def tiles(self, block: Block, cells: Cells) -> Iterator[Tile]:
+    def tiles(self, block: Block, cells: CellInputs) -> Iterator[Tile]:
         order = np.argsort(cells.bins, kind="stable")
         width = max(self.n_features, 4 * cells.precisions[0].size)
         for index, run in runs(cells.bins[order].astype(np.intp)):
@@ -126,7 +126,7 @@ class CellPass:
             n_tiles = len(tiles(run.stop - run.start, width, entries=TILE_ENTRIES))
             for places in np.array_split(order[run], n_tiles):
                 parts = [_dense_rows(part, places) for part in block]
-                yield Tile(index, places, Cells._make(values[places] for values in cells), parts, products)
+                yield Tile(index, places, CellInputs._make(values[places] for values in cells), parts, products)
 
     def regressors(self, design: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         return np.hstack([design, deviations + design @ self.latent_slopes.T])
@@ -213,7 +213,7 @@ def _dense_rows(part: Part, places: np.ndarray) -> Part:
 class SampleSums:
     """Adds up two arrays of each modality, such as its weights and gradients, over the cells of each sample."""
 
-    def __init__(self, cell_pass: CellPass, cells: Cells) -> None:
+    def __init__(self, cell_pass: CellPass, cells: CellInputs) -> None:
         self.samples = np.unique(cells.samples)
         dtype = cells.deviations.dtype
         self.sums = [np.zeros((2, len(self.samples), len(terms.slopes)), dtype) for terms in cell_pass.terms]
@@ -231,7 +231,7 @@ class SampleSums:
 class _BlockSums:
     """Adds up tiles in place."""
 
-    def __init__(self, cell_pass: CellPass, cells: Cells) -> None:
+    def __init__(self, cell_pass: CellPass, cells: CellInputs) -> None:
         self.cell_pass = cell_pass
         self.by_sample = SampleSums(cell_pass, cells)
         self.by_feature = np.zeros((1 + len(Slopes._fields), cell_pass.n_features))

@@ -12,7 +12,7 @@ from ..._model.families import Sites
 from ..._posterior.unshrunk import working_values
 from ..._util import linalg
 from ..._util.grouping import ByGroup, sum_by
-from .cell_pass import CellPass, Cells, SampleSums, Tile
+from .cell_pass import CellInputs, CellPass, SampleSums, Tile
 from .precisions import FullErrors, FullFrame
 
 
@@ -44,7 +44,7 @@ class LastPass:
 
     def finish(self, block: Block, *per_cell: np.ndarray) -> LastSums:
         cell_pass = self.cell_pass
-        cells = Cells(*per_cell)
+        cells = CellInputs(*per_cell)
         n_cells, size = cells.deviations.shape
         dtype = cells.deviations.dtype
         frame = FullFrame(cell_pass.prior_precision, dtype)

@@ -206,7 +206,7 @@ class Passes:
         return CellPass(terms, frames, *(values.astype(self.dtype) for values in shared))
 
     def run(self, work: Callable[..., Any], state: VariationalState) -> Any:
-        """Add up `work(block, *Cells)` over the blocks."""
+        """Add up `work(block, *CellInputs)` over the blocks."""
         return self.blocks.total(
             work,
             self.problem.hierarchy.sample_of_cell,

@@ -21,7 +21,7 @@ from ..._util.grouping import ByGroup, mean_by
 from ..exact.engine import ExactEngine
 from ..solver import solve
 from .binned import BinnedPrecisions, bin_coordinates, make_bins
-from .cell_pass import CellPass, Cells, SampleSums
+from .cell_pass import CellInputs, CellPass, SampleSums
 from .passes import Passes
 from .precisions import FullPrecisions, Precisions
 from .samples import describe_samples
@@ -145,7 +145,7 @@ def _match_totals(passes: Passes, state: VariationalState) -> VariationalState:
 
 def _totals(cell_pass: CellPass, block: Block, *per_cell: np.ndarray) -> ByGroup:
     """Sum each sample's observed values and `exp(η)`, (samples, 2, p)."""
-    cells = Cells(*per_cell)
+    cells = CellInputs(*per_cell)
     sums = SampleSums(cell_pass, cells)
     for tile in cell_pass.tiles(block, cells):
         pairs = []

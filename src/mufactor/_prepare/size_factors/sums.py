@@ -20,7 +20,7 @@ MOST_OUTLIERS = 0.2
 """Of a cell's detected features. Where more stand out, the cell is deep."""
 
 
-class FeatureSums(NamedTuple):
+class CountSums(NamedTuple):
     """Sums over cells, without the gaps. Arrays are (features,)."""
 
     counts: np.ndarray
@@ -39,7 +39,7 @@ class FeatureSums(NamedTuple):
         return self.squares / np.maximum(self.n_seen, 1) - self.means**2
 
 
-def feature_sums(aligned: Aligned, take_logs: bool) -> FeatureSums:
+def feature_sums(aligned: Aligned, take_logs: bool) -> CountSums:
     """Sum every column of the matrix, or its `log1p`, over the cells that have the modality."""
     source = aligned.source(np.arange(aligned.matrix.shape[1]))
     return Blocks([source], np.flatnonzero(aligned.rows >= 0)).total(partial(_feature_sums_of_block, take_logs))
@@ -71,11 +71,11 @@ def _values(block: Block, take_logs: bool) -> matrices.Matrix:
     return matrices.with_values(matrix, np.log1p(np.maximum(matrices.stored_values(matrix), 0), dtype=np.float64))
 
 
-def _feature_sums_of_block(take_logs: bool, block: Block) -> FeatureSums:
+def _feature_sums_of_block(take_logs: bool, block: Block) -> CountSums:
     matrix = _values(block, take_logs)
     counts, squares, n_seen, cell_means = _sum_columns(*matrices.kernel_arguments(matrix), matrix.shape[1])
     n_positive = int(np.count_nonzero(matrices.stored_values(matrix) > 0))
-    return FeatureSums(counts, squares, n_seen, n_positive, [cell_means])
+    return CountSums(counts, squares, n_seen, n_positive, [cell_means])
 
 
 def _depth_ratios_of_block(
