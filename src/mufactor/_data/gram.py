@@ -174,7 +174,7 @@ def _sort_by_column(
     indices: np.ndarray, indptr: np.ndarray, n_columns: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """List a CSR matrix's entries by column. Return where each column starts in that list, the list, and its rows."""
-    starts = np.zeros(n_columns + 1, np.uint64)
+    starts: np.ndarray = np.zeros(n_columns + 1, np.uint64)
     for column in indices:
         starts[column + 1] += np.uint64(1)
     starts = starts.cumsum()

@@ -65,7 +65,7 @@ def solve(
     # Near the optimum, moving one parameter by d standard errors gains d² / 2.
     n_parameters = structure.count_parameters(problem, structure.n_links)
     negligible = engine.precision**2 / 2 * n_parameters
-    n_entries = problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature)
+    n_entries = int(problem.observed.sum(axis=0) @ np.bincount(problem.modality_of_feature))
     threshold = negligible if tol is None else tol * n_entries
 
     patience = 3 if tol is not None or threshold < FINE_THRESHOLD else 2
