@@ -38,7 +38,8 @@ def entries(name, n_cells=40):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_objective_is_the_log_density(name):
     y, mean, _ = entries(name)
-    expected = log_density(name, y, mean, *NOISE, **vars(FAMILIES[name])).sum(axis=0)
+    limits = {side: value for side, value in vars(FAMILIES[name]).items() if side in ("lower", "upper")}
+    expected = log_density(name, y, mean, *NOISE, **limits).sum(axis=0)
     np.testing.assert_allclose(FAMILIES[name].sites(y, mean, 0 * mean, NOISE).objective, expected, rtol=1e-6)
 
 

@@ -316,7 +316,7 @@ class TestHandled:
         with caplog.at_level(logging.INFO, "mufactor"):
             data = fitted(build({**modalities, "rna": AnnData(rna.astype(np.float32))}, donors))
         assert_same(data, expected)
-        assert not data["rna"].var["factor_used"].iloc[60:].any()
+        assert data["rna"].var[60:].query("factor_used").index.tolist() == ["copy"]
         for reason in (
             "3 features that are constant or",
             "detected in fewer than 20",

@@ -123,7 +123,7 @@ def test_a_query_without_most_markers_keeps_its_depth_and_scores(kind, tmp_path)
     reference = draw(n_genes, mean_count, n_markers=n_genes // 5)
     if kind == "peaks":
         reference.X = np.minimum(reference.X, 1)
-    mf.tl.factor(reference, 3)
+    mf.tl.factor(reference, 3, likelihood="cloglog" if kind == "peaks" else "auto")
     reference.write_h5ad(tmp_path / "reference.h5ad")
     reference = anndata.read_h5ad(tmp_path / "reference.h5ad")
     np.testing.assert_allclose(
@@ -156,10 +156,10 @@ class TestBinaryValues:
         adata.obsm["true_scores"] = scores
         return adata
 
-    @pytest.mark.parametrize("size_factor_key", [None, "depth"])
-    def test_depth_is_no_effect(self, size_factor_key):
+    @pytest.mark.parametrize("options", [{"likelihood": "cloglog"}, {"size_factor_key": "depth"}])
+    def test_depth_is_no_effect(self, options):
         adata = self.peaks()
-        mf.tl.factor(adata, 2, size_factor_key=size_factor_key)
+        mf.tl.factor(adata, 2, **options)
         assert set(adata.uns["factor"]["params"]["likelihood"].values()) == {"cloglog"}
         scores = adata.obsm["X_factor"]
         truth = centred(adata.obsm["true_scores"])

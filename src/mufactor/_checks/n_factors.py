@@ -47,7 +47,7 @@ def compare_candidates(
     folds = None
     # The largest goes first, so that one that the data can't identify is refused at once.
     for n_factors in tqdm(numbers[::-1], "Candidates", delay=3, leave=False, disable=not progress):
-        fit, posterior = fit_identified(observations, replace(options, n_factors=n_factors))
+        fit, posterior = fit_identified(observations, replace(options, n_factors=n_factors), quiet=folds is not None)
         if folds is None:
             folds = _Folds(posterior.problem.hierarchy, n_folds, options.rng)
         sized = _with_size_factors(observations, fit, posterior)

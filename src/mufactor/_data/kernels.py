@@ -17,21 +17,18 @@ NAN = 1
 MINIMUM = 2
 AT_MINIMUM = 3
 MAXIMUM = 4
-CUBES = 5
+TOTAL = 5
+SQUARES = 6
+CUBES = 7
+FRACTIONS = 8
 
 
 @kernel
-def column_ranges(
-    data: np.ndarray, indices: np.ndarray | None, indptr: np.ndarray, n_columns: int
-) -> tuple[np.ndarray, bool]:
-    """Per column, over stored non-zeros: count, NaN count, min, count at the min, max, and sum of cubes.
-
-    These are a table (columns, 6). Also says whether every value is a whole number.
-    """
-    table = np.zeros((n_columns, 6))
+def column_ranges(data: np.ndarray, indices: np.ndarray | None, indptr: np.ndarray, n_columns: int) -> np.ndarray:
+    """Summarise each column's stored non-zeros, in a table (columns, 9) whose own columns are named above."""
+    table = np.zeros((n_columns, 9))
     table[:, MINIMUM] = np.inf
     table[:, MAXIMUM] = -np.inf
-    whole = True
     for row in range(len(indptr) - 1):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             column = entry - np.uint64(indptr[row]) if indices is None else np.uint64(indices[entry])
@@ -45,9 +42,11 @@ def column_ranges(
                     table[column, AT_MINIMUM] = table[column, AT_MINIMUM] + 1 if is_tie else 1
                     table[column, MINIMUM] = value
                 table[column, MAXIMUM] = max(table[column, MAXIMUM], value)
+                table[column, TOTAL] += value
+                table[column, SQUARES] += value * value
                 table[column, CUBES] += value * value * value
-                whole = whole and value == np.floor(value)
-    return table, whole
+                table[column, FRACTIONS] += value != np.floor(value)
+    return table
 
 
 @kernel

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.grouping import ByGroup
+from .._util.grouping import ByGroup, tiles
 from . import kernels, matrices
 from .blocks import Blocks
 from .source import Block, Source
@@ -17,6 +17,8 @@ SKETCH_WIDTH = 8
 """How many random combinations of its values stand for a feature."""
 PROBED_FEATURES = 16
 """These rule out most cells as empty before their whole rows are compared."""
+NEARLY_WHOLE = 0.95
+"""Of the values that aren't zero. The other ones are strays, as where a few were imputed."""
 
 
 @dataclass
@@ -29,24 +31,28 @@ class Ranges:
     at_minimum: np.ndarray
     """How many values equal the minimum."""
     maximum: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
     cubes: np.ndarray
-    """The sum of the cubed values."""
-    whole: bool
-    """Whether all values of all features are whole numbers."""
+    """Sums of the values' powers."""
+    fractions: np.ndarray
+    """How many values aren't whole numbers."""
 
     @classmethod
     def of(cls, matrix: matrices.Matrix) -> Ranges:
         n_cells, n_features = matrix.shape
         data, indices, indptr = matrices.kernel_arguments(matrix)
-        table, whole = kernels.column_ranges(data, indices, indptr, n_features)
+        table = kernels.column_ranges(data, indices, indptr, n_features)
         of_non_zeros = cls(
             count=table[:, kernels.NON_ZERO],
             non_zero=table[:, kernels.NON_ZERO],
             minimum=table[:, kernels.MINIMUM],
             at_minimum=table[:, kernels.AT_MINIMUM],
             maximum=table[:, kernels.MAXIMUM],
+            total=table[:, kernels.TOTAL],
+            squares=table[:, kernels.SQUARES],
             cubes=table[:, kernels.CUBES],
-            whole=whole,
+            fractions=table[:, kernels.FRACTIONS],
         )
         n_zeros = n_cells - table[:, kernels.NON_ZERO] - table[:, kernels.NAN]
         of_zeros = cls(
@@ -55,10 +61,37 @@ class Ranges:
             minimum=np.where(n_zeros > 0, 0, np.inf),
             at_minimum=n_zeros,
             maximum=np.where(n_zeros > 0, 0, -np.inf),
+            total=np.zeros(n_features),
+            squares=np.zeros(n_features),
             cubes=np.zeros(n_features),
-            whole=True,
+            fractions=np.zeros(n_features),
         )
         return of_non_zeros + of_zeros
+
+    @property
+    def whole_share(self) -> float:
+        """The share of whole numbers among all features' values that aren't zero."""
+        return float(1 - self.fractions.sum() / max(self.non_zero.sum(), 1))
+
+    @property
+    def whole(self) -> bool:
+        return not self.fractions.any()
+
+    @property
+    def nearly_whole(self) -> bool:
+        return self.whole_share >= NEARLY_WHOLE
+
+    def shape(self, n_values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Find each feature's mean, variance and skewness. They are rough where the mean dwarfs the spread.
+
+        Zeros add nothing to a sum of powers, so `n_values` says how many of them count.
+        """
+        n_values = np.maximum(n_values, 1)
+        mean = self.total / n_values
+        mean_square = self.squares / n_values
+        variance = np.maximum(mean_square - mean**2, 1e-14 * mean_square)
+        third = self.cubes / n_values - 3 * mean * variance - mean**3
+        return mean, variance, third / np.maximum(variance**1.5, 1e-300)
 
     @property
     def kind(self) -> str:
@@ -66,23 +99,11 @@ class Ranges:
         goes_negative = self.minimum[self.count > 0] < 0
         if goes_negative.mean() > 0.5:
             return "centred values"
-        return "whole numbers" if self.whole else "fractional values"
+        return "whole numbers" if self.nearly_whole else "fractional values"
 
     def take(self, features: np.ndarray) -> Ranges:
         """Keep some features. One at -1 is absent, and has no values."""
-
-        def taken(values: np.ndarray) -> np.ndarray:
-            return np.where(features >= 0, values[features], 0)
-
-        return Ranges(
-            count=taken(self.count),
-            non_zero=taken(self.non_zero),
-            minimum=taken(self.minimum),
-            at_minimum=taken(self.at_minimum),
-            maximum=taken(self.maximum),
-            cubes=taken(self.cubes),
-            whole=self.whole,
-        )
+        return Ranges(**{name: np.where(features >= 0, values[features], 0) for name, values in vars(self).items()})
 
     def __add__(self, other: Ranges) -> Ranges:
         minimum = np.minimum(self.minimum, other.minimum)
@@ -94,8 +115,10 @@ class Ranges:
             minimum=minimum,
             at_minimum=at_minimum,
             maximum=np.maximum(self.maximum, other.maximum),
+            total=self.total + other.total,
+            squares=self.squares + other.squares,
             cubes=self.cubes + other.cubes,
-            whole=self.whole and other.whole,
+            fractions=self.fractions + other.fractions,
         )
 
 
@@ -146,15 +169,52 @@ def _row_counts(matrix: matrices.Matrix, flags: np.ndarray) -> np.ndarray:
     return np.diff(matrix.indptr) - n_unflagged
 
 
-def has_positive(source: Source, cells: np.ndarray) -> np.ndarray:
-    """Say which of these cells have any value above zero."""
-    return np.concatenate(Blocks([source], cells).total(_has_positive))
+def count_above(source: Source, cells: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    """Count each of these cells' values above their feature's floor, which for a sparse matrix can't be negative."""
+    return np.concatenate(Blocks([source], cells).total(partial(_count_above, floor)))
 
 
-def _has_positive(block: Block) -> list[np.ndarray]:
+def _count_above(floor: np.ndarray, block: Block) -> list[np.ndarray]:
     matrix = block[0].matrix
-    n_positive = _row_counts(matrix, matrices.stored_values(matrix) > 0)
-    return [n_positive > 0]
+    return [_row_counts(matrix, matrices.stored_values(matrix) > matrices.by_entry(matrix, floor, axis=1))]
+
+
+def farthest_values(source: Source, center: np.ndarray, n_values: int) -> np.ndarray:
+    """Find the deviations of the values that lie farthest from each feature's centre, the largest first.
+
+    The result is (`n_values`, features).
+    """
+    blocks = Blocks([source], np.flatnonzero(source.rows >= 0))
+    farthest = _farthest(np.vstack(blocks.total(partial(_farthest_of_block, center, n_values))), n_values)
+    return np.take_along_axis(farthest, np.argsort(-np.abs(farthest), axis=0), axis=0)
+
+
+def _farthest_of_block(center: np.ndarray, n_values: int, block: Block) -> list[np.ndarray]:
+    matrix = block[0].matrix
+    farthest = np.zeros((0, len(center)))
+    for rows in tiles(*matrix.shape):
+        deviations = np.nan_to_num(matrices.to_dense(matrix[rows]) - center)
+        farthest = _farthest(np.vstack([farthest, deviations]), n_values)
+    return [farthest]
+
+
+def _farthest(deviations: np.ndarray, n_values: int) -> np.ndarray:
+    if len(deviations) <= n_values:
+        return deviations
+    return np.take_along_axis(deviations, np.argpartition(-np.abs(deviations), n_values, axis=0)[:n_values], axis=0)
+
+
+def dense_rows(source: Source, cells: np.ndarray) -> np.ndarray:
+    """Read a few cells, with NaN for those that lack the modality, (cells, features)."""
+    values = np.full((len(cells), source.n_features), np.nan)
+    has_modality = source.rows[cells] >= 0
+    if has_modality.any():
+        values[has_modality] = np.vstack(Blocks([source], cells[has_modality]).total(_dense))
+    return values
+
+
+def _dense(block: Block) -> list[np.ndarray]:
+    return [matrices.to_dense(block[0].matrix)]
 
 
 class _SpreadSums(NamedTuple):
@@ -210,6 +270,11 @@ class Spread:
         """Around the samples' means."""
         between = (self.sample_excess**2 / np.maximum(self.sample_count, 1)).sum(axis=0)
         return np.maximum(self._squared_excess - between, 0) / self.count
+
+    @property
+    def n_repeats(self) -> np.ndarray:
+        """How many values follow another of the same sample."""
+        return self.count - np.maximum(np.count_nonzero(self.sample_count, axis=0), 1)
 
     @property
     def sketch(self) -> np.ndarray:

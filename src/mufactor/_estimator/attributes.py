@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from .._fit.estimates import Estimates
+from .._fit.estimates import Estimates, OverInputs
 from .._fit.result import FitResult
 from .._model.levels import DONOR, SAMPLE
 
 
 class FittedAttributes:
-    """They cover all input features. Those that weren't fitted have zero loadings and effects, and NaN otherwise."""
+    """They cover all input features. Those that weren't used have zero loadings and effects, and NaN otherwise."""
 
     fit_: FitResult
 
@@ -27,8 +27,9 @@ class FittedAttributes:
     def _estimates(self) -> Estimates:
         return Estimates(self._result)
 
-    def _over_inputs(self, values: np.ndarray, fill: float | bool = np.nan) -> np.ndarray:
-        return self._result.features.over_inputs(values, fill)
+    @property
+    def _over_inputs(self) -> OverInputs:
+        return OverInputs(self._result)
 
     @property
     def n_components_(self) -> int:
@@ -47,38 +48,38 @@ class FittedAttributes:
 
     @property
     def used_features_(self) -> np.ndarray:
-        """Whether each feature was fitted."""
-        return self._over_inputs(np.ones(len(self._result.features), dtype=bool), fill=False)
+        """Whether each feature has results: it was fitted, or it duplicates one that was."""
+        return self._over_inputs.used
 
     @property
     def components_(self) -> np.ndarray:
         """Λ', (factors, features)."""
-        return self._over_inputs(self._estimates.loadings, fill=0.0).T
+        return self._over_inputs.effects(self._estimates.loadings).T
 
     @property
     def standardized_components_(self) -> np.ndarray:
         """Λ' with each feature's total variance scaled to one."""
-        return self._over_inputs(self._result.standardised_loadings, fill=0.0).T
+        return self._over_inputs.standardised_effects(self._result.standardised_loadings).T
 
     @property
     def feature_variance_(self) -> np.ndarray:
         """Each feature's total variance under the model, on the scale of η."""
-        return self._over_inputs(self._estimates.total_variance)
+        return self._over_inputs.variances(self._estimates.total_variance)
 
     @property
     def donor_components_(self) -> np.ndarray:
         """Γ', (donor factors, features)."""
-        return self._over_inputs(self._estimates.donor_loadings, fill=0.0).T
+        return self._over_inputs.effects(self._estimates.donor_loadings).T
 
     @property
     def mean_(self) -> np.ndarray:
         """ν: η at the covariates' means, for a cell with scores of zero and size factor 1."""
-        return self._over_inputs(self._estimates.intercepts)
+        return self._over_inputs.intercepts(self._estimates.intercepts)
 
     @property
     def noise_variance_(self) -> np.ndarray:
         """ψ, or the negative binomial's α. It is zero for Poisson and Bernoulli features."""
-        return self._over_inputs(self._estimates.psi)
+        return self._over_inputs.variances(self._estimates.psi)
 
     @property
     def degrees_of_freedom_(self) -> dict[str, float]:
@@ -88,12 +89,12 @@ class FittedAttributes:
     @property
     def donor_variance_(self) -> np.ndarray:
         """τ²."""
-        return self._over_inputs(self._estimates.donor_variance)
+        return self._over_inputs.variances(self._estimates.donor_variance)
 
     @property
     def sample_variance_(self) -> np.ndarray:
         """ω²."""
-        return self._over_inputs(self._estimates.sample_variance)
+        return self._over_inputs.variances(self._estimates.sample_variance)
 
     @property
     def factor_covariance_(self) -> np.ndarray:
@@ -118,7 +119,7 @@ class FittedAttributes:
     @property
     def donor_effects_(self) -> np.ndarray:
         """b_j, the donor factors' share included, (donors, features)."""
-        return self._over_inputs(self._estimates.donor_effects, fill=0.0).T
+        return self._over_inputs.effects(self._estimates.donor_effects).T
 
     @property
     def latent_coefficients_(self) -> pd.DataFrame:
@@ -138,7 +139,7 @@ class FittedAttributes:
     @property
     def variance_explained_(self) -> pd.DataFrame:
         """Each used feature's shares of variance, which sum to one."""
-        return self._estimates.variance_explained
+        return self._result.schema.reported.table(self._estimates.variance_explained, self._result.features)
 
     @property
     def log_likelihood_(self) -> float:
@@ -176,4 +177,4 @@ class FittedAttributes:
         features = self._result.features
         table = self._estimates.coefficients
         all_inputs = replace(features, fitted=np.arange(len(features.input_names)))
-        return pd.DataFrame(self._over_inputs(table.to_numpy()), all_inputs.index, table.columns)
+        return pd.DataFrame(self._over_inputs.effects(table.to_numpy(), fill=np.nan), all_inputs.index, table.columns)

@@ -223,7 +223,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
 
         For other families than the Gaussian it is on the scale of η, with the noise as in `variance_explained_`.
         """
-        return self._estimates.input_covariance()
+        require_memory(16 * len(self.used_features_) ** 2, "The covariance", "Use `components_` and `noise_variance_`.")
+        return self._over_inputs.effects(self._over_inputs.effects(self._estimates.covariance()).T)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Name the factors: programs first, then `Factor1` and so on."""

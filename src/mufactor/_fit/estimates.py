@@ -10,7 +10,7 @@ import pandas as pd
 from .._model.design import LATENT
 from .._model.families import FAMILIES
 from .._model.levels import DONOR, SAMPLE
-from .._util.memory import require_memory
+from .._prepare.twins import Reported
 from .result import FitResult
 
 
@@ -133,14 +133,44 @@ class Estimates:
         terms = [*self.fit.score_names, *self.fit.term_names]
         return pd.DataFrame(self.fit.variance_shares, index=self.fit.features.index, columns=terms)
 
-    def input_covariance(self) -> np.ndarray:
-        """Find `Λ Φ Λ' + Ψ` between all input features. It is zero for those that weren't fitted."""
-        features = self.fit.features
-        require_memory(
-            16 * len(features.input_names) ** 2, "The covariance", "Use `components_` and `noise_variance_`."
-        )
-        latent = features.over_inputs(self.fit.parameters.loadings * self._scale[:, None], fill=0.0)
+    def covariance(self) -> np.ndarray:
+        """Find `Λ Φ Λ' + Ψ` between the fitted features."""
+        latent = self.fit.parameters.loadings * self._scale[:, None]
         covariance = latent @ self.fit.parameters.cell_covariance @ latent.T
         unlinked_noise = self.fit.variance_parts[:, -1] * self._scale**2 - (self._link_loadings**2).sum(axis=1)
-        covariance[features.fitted, features.fitted] += unlinked_noise
+        covariance[np.diag_indices_from(covariance)] += unlinked_noise
         return covariance
+
+
+@dataclass(frozen=True)
+class OverInputs:
+    """Widens arrays from the fitted features to all input features.
+
+    Twins share their original's values. Other features that weren't fitted get zero effects, and NaN otherwise.
+    """
+
+    fit: FitResult
+
+    @property
+    def _reported(self) -> Reported:
+        return self.fit.schema.reported
+
+    def _widened(self, values: np.ndarray, fill: float | bool) -> np.ndarray:
+        return self._reported.among(self.fit.features).over_inputs(values, fill)
+
+    @property
+    def used(self) -> np.ndarray:
+        """Which features have results."""
+        return self._widened(np.ones(len(self._reported.rows.inputs), dtype=bool), fill=False)
+
+    def effects(self, values: np.ndarray, fill: float = 0.0) -> np.ndarray:
+        return self._widened(self._reported.effects(values), fill)
+
+    def standardised_effects(self, values: np.ndarray) -> np.ndarray:
+        return self._widened(self._reported.signed(values), fill=0.0)
+
+    def variances(self, values: np.ndarray) -> np.ndarray:
+        return self._widened(self._reported.variances(values), fill=np.nan)
+
+    def intercepts(self, values: np.ndarray) -> np.ndarray:
+        return self._widened(self._reported.intercepts(values), fill=np.nan)

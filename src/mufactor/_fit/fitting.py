@@ -10,7 +10,6 @@ from sklearn.exceptions import ConvergenceWarning
 from .._data.inputs import Observations
 from .._model import variance
 from .._model.identification import excess_of_factors
-from .._model.levels import Hierarchy
 from .._model.options import Options
 from .._model.problem import Problem
 from .._model.rotation import canonical_basis
@@ -41,10 +40,11 @@ class Plan(NamedTuple):
 
 
 @parallel.instead_of_blas()
-def plan_fit(observations: Observations, options: Options) -> Plan:
-    """Learn all that comes before the parameters."""
-    hierarchy = Hierarchy.identified(observations.n_cells, observations.donors, observations.samples)
-    schema, problem = learn_schema(observations, hierarchy, options)
+def plan_fit(observations: Observations, options: Options, *, quiet: bool = False) -> Plan:
+    """Learn all that comes before the parameters, and unless `quiet` tell the user what is left out."""
+    schema, problem, left_out = learn_schema(observations, options)
+    if left_out and not quiet:
+        logger.warning("\n".join(left_out))
     return Plan(problem, Layout.build(schema, problem, options), options)
 
 
@@ -59,9 +59,9 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     return fit, posterior
 
 
-def fit_identified(observations: Observations, options: Options) -> tuple[FitResult, Posterior]:
+def fit_identified(observations: Observations, options: Options, *, quiet: bool = False) -> tuple[FitResult, Posterior]:
     """Plan and run a fit, and refuse more factors than the data can identify."""
-    plan = plan_fit(observations, options)
+    plan = plan_fit(observations, options, quiet=quiet)
     if plan.objection:
         raise ValueError(plan.objection)
     return run_fit(plan)

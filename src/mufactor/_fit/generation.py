@@ -38,10 +38,12 @@ def draw_cells(
 
 
 def _observe(fit: FitResult, eta: np.ndarray, observe: Callable[[Family, np.ndarray, Noise], np.ndarray]) -> np.ndarray:
-    """Take η of the fitted features to values of all input features. Those that weren't fitted get their mean."""
+    """Take η of the fitted features to values of all input features. Those that weren't used get their mean."""
     input_mean = np.concatenate([modality.input_mean for modality in fit.schema.modalities])
     values = np.tile(input_mean, (len(eta), 1))
     for modality, features in zip(fit.schema.modalities, fit.schema.spans, strict=True):
         standardised = observe(modality.family(), eta[:, features], fit.parameters.noise(features))
         values[:, fit.features.fitted[features]] = modality.center + modality.scale * standardised
+    twins = fit.schema.twins
+    values[:, twins.inputs] = twins.shift + twins.slope * values[:, fit.features.fitted[twins.originals]]
     return values

@@ -9,7 +9,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import structural_rank
 
-from .._util.grouping import mean_by
 from .._util.messages import listing
 from .design import Design
 from .levels import DONOR
@@ -19,8 +18,10 @@ from .structure import Structure, count_pairs, noise_groups
 
 DEFAULT_FACTORS = 10
 MOST_COUNTED_FACTORS = 2000
-FEW_FEATURES = 40
-"""With no more than these, programs and links are also checked numerically."""
+MOST_CHECKED_PARAMETERS = 1000
+"""A model with more is checked numerically one small program at a time."""
+SMALL_PROGRAM = 40
+"""A program with more features has covariances to spare, whatever links there are."""
 
 
 class IdentificationWarning(UserWarning):
@@ -46,10 +47,16 @@ def most_factors(problem: Problem, noise: str) -> int:
     by_features = candidates[n_parameters <= count_pairs(n_features + 1)].max()
 
     # The samples' means and the cells' covariates use up degrees of freedom, and the noise needs one.
-    n_cells = problem.observed.any(axis=1).sum()
     n_cell_covariates = (~problem.of_samples).sum()
-    by_cells = n_cells - problem.hierarchy.n_samples - n_cell_covariates - 1
+    by_cells = _count_rows(problem)[1] - n_cell_covariates - 1
     return int(max(min(by_features, by_cells), 0))
+
+
+def _count_rows(problem: Problem) -> tuple[int, int]:
+    """Count the cells that have any modality, and those of them that follow another of the same sample."""
+    is_measured = problem.is_measured
+    n_cells = int(is_measured.sum())
+    return n_cells, n_cells - len(problem.hierarchy.samples_with(is_measured))
 
 
 def count_free_factors(problem: Problem, options: Options) -> int:
@@ -68,16 +75,16 @@ def count_free_factors(problem: Problem, options: Options) -> int:
 def excess_of_factors(problem: Problem, structure: Structure, options: Options) -> str | None:
     """Say why the data can't identify this many factors, if they can't."""
     n_asked = DEFAULT_FACTORS if options.n_factors is None else options.n_factors
-    n_repeats = problem.n_cells - problem.hierarchy.n_samples
-    if n_repeats < min(problem.n_cells / 4, 2 * n_asked):
+    n_cells, n_repeats = _count_rows(problem)
+    if n_repeats < min(n_cells / 4, 2 * n_asked):
         return (
             f"Factors are defined by how the cells of one donor or sample differ, and only {n_repeats} of "
-            f"{problem.n_cells} rows repeat one. Fit without donors and samples, and give `donor_key` to the tests."
+            f"{n_cells} rows repeat one. Fit without donors and samples, and give `donor_key` to the tests."
         )
     most_free = max(most_factors(problem, options.noise) - structure.n_programs, 0)
     if structure.n_free > most_free:
         return (
-            f"{problem.n_features} usable features and {problem.n_cells} cells can identify at most {most_free} free "
+            f"{problem.n_features} usable features and {n_cells} cells can identify at most {most_free} free "
             f"factors here, not {structure.n_free}. Use fewer factors, or more features."
         )
     return None
@@ -90,7 +97,7 @@ def check_identified(
     _check_levels(problem, design, structure.n_donor_factors)
     _check_programs(structure, program_names, links)
     has_zeros = bool(program_names or links)
-    if has_zeros and problem.n_features <= FEW_FEATURES and not _locally_identified(structure, links):
+    if has_zeros and not _locally_identified(structure, links):
         raise ValueError(
             "These programs, links and free factors can't be identified together: different values give the same "
             "covariance. Give each program at least three features of its own, or use fewer factors or links."
@@ -114,9 +121,11 @@ def _spare_units(
     problem: Problem, design: Design, level: str, unit_of_cell: np.ndarray, is_constant: np.ndarray
 ) -> int:
     """Count the donors or samples beyond those that the design's constant columns use up, and refuse none."""
-    n_units = unit_of_cell.max() + 1
+    is_measured = problem.is_measured
     columns = np.flatnonzero(is_constant)
-    unit_design = mean_by(unit_of_cell, problem.design[:, columns], n_units)
+    units, first_cells = np.unique(unit_of_cell[is_measured], return_index=True)
+    n_units = len(units)
+    unit_design = problem.design[np.ix_(np.flatnonzero(is_measured)[first_cells], columns)]
     n_spare = int(n_units - np.linalg.matrix_rank(unit_design))
     if n_spare < 1:
         covariates = [design.names[column] for column in columns[1:]]
@@ -162,29 +171,64 @@ def _check_programs(structure: Structure, names: list[str], links: Sequence[tupl
 def _locally_identified(structure: Structure, links: Sequence[tuple[int, int]]) -> bool:
     """Check that the covariance's Jacobian at a generic point has full rank, rotations of the free factors aside."""
     mask = structure.loading_mask[:, : structure.n_factors]
-    n_features, n_factors = mask.shape
+    point = _GenericPoint(structure)
     program_pairs = list(combinations(range(structure.n_programs), 2))
+    if mask.sum() + len(mask) + len(program_pairs) + len(links) <= MOST_CHECKED_PARAMETERS:
+        n_undetermined = point.count_undetermined(np.arange(len(mask)), structure.n_factors, program_pairs, links)
+        return bool(n_undetermined <= count_pairs(structure.n_free))
 
-    rng = np.random.default_rng(0)
-    loadings = rng.normal(size=mask.shape) * mask
-    phi = np.eye(n_factors)
-    for first, second in program_pairs:
-        phi[first, second] = rng.uniform(0.1, 0.5)
-        phi[second, first] = phi[first, second]
+    # What can't be found when all other parameters are known can't be found at all. The many features outside a small
+    # program determine the free factors, so those count as known.
+    for program in range(structure.n_programs):
+        features = np.flatnonzero(mask[:, program])
+        if len(features) <= SMALL_PROGRAM:
+            pairs = [pair for pair in program_pairs if program in pair]
+            inner_links = [link for link in links if mask[link, program].all()]
+            if point.count_undetermined(features, structure.n_programs, pairs, inner_links):
+                return False
+    return True
 
-    # Each parameter's derivative of `Λ Φ Λ' + Ψ` is one of these plus its transpose.
-    unit = np.eye(n_features)
-    halves = []
-    for feature, factor in np.argwhere(mask):
-        halves.append(np.outer(unit[feature], loadings @ phi[factor]))
-    for first, second in program_pairs:
-        halves.append(np.outer(loadings[:, first], loadings[:, second]))
-    for first, second in links:
-        halves.append(np.outer(unit[first], unit[second]))
-    for group in np.unique(structure.noise_groups):
-        halves.append(np.diag(structure.noise_groups == group))
 
-    lower = np.tril_indices(n_features)
-    jacobian = np.array([(half + half.T)[lower] for half in halves], dtype=float)
-    n_rotations = count_pairs(structure.n_free)
-    return bool(np.linalg.matrix_rank(jacobian) >= len(halves) - n_rotations)
+class _GenericPoint:
+    """Random loadings and correlations that have the model's zeros."""
+
+    def __init__(self, structure: Structure) -> None:
+        rng = np.random.default_rng(0)
+        self.mask = structure.loading_mask[:, : structure.n_factors]
+        self.noise_groups = structure.noise_groups
+        phi = np.eye(structure.n_factors)
+        for first, second in combinations(range(structure.n_programs), 2):
+            phi[first, second] = rng.uniform(0.1, 0.5)
+            phi[second, first] = phi[first, second]
+        loadings = rng.normal(size=self.mask.shape) * self.mask
+        self.vectors = np.hstack([loadings, loadings @ phi])
+        """The columns of Λ, then those of Λ Φ."""
+        self.products = self.vectors.T @ self.vectors
+
+    def count_undetermined(
+        self, features: np.ndarray, n_factors: int, pairs: Sequence[tuple[int, int]], links: Sequence[tuple[int, int]]
+    ) -> int:
+        """Count the directions in which some parameters can move and leave `Λ Φ Λ' + Ψ` alone.
+
+        They are these features' ψ and their loadings on the first `n_factors`, the correlations of some pairs of
+        programs, and some links between the features.
+        """
+        # Each parameter's derivative is `u v' + v u'`, where u and v are among the vectors and the features' axes.
+        rows = self.vectors[features]
+        products = np.block([[self.products, rows.T], [rows, np.eye(len(features))]])
+        axes = len(self.products) + np.arange(len(features))
+        loaded, factors = np.nonzero(self.mask[features, :n_factors])
+        of_loadings = np.column_stack([axes[loaded], self.mask.shape[1] + factors])
+        of_links = axes[np.searchsorted(features, np.reshape(links, (-1, 2)))]
+        of_pairs = np.array(pairs, dtype=np.intp).reshape(-1, 2)
+        u, v = np.vstack([of_loadings, of_pairs, of_links, np.column_stack([axes, axes])]).T
+        gram = products[np.ix_(u, u)] * products[np.ix_(v, v)] + products[np.ix_(u, v)] * products[np.ix_(v, u)]
+
+        # Features that share a ψ move it together, and it is known if other features have it too.
+        n_others = len(u) - len(features)
+        groups = self.noise_groups[features]
+        free_groups = np.setdiff1d(groups, np.delete(self.noise_groups, features))
+        sums = sparse.block_diag([sparse.eye_array(n_others), (free_groups[:, None] == groups).astype(float)], "csr")
+        gram = sums @ gram @ sums.T
+        lengths = np.sqrt(np.diag(gram))
+        return len(gram) - int(np.linalg.matrix_rank(gram / np.outer(lengths, lengths), hermitian=True))

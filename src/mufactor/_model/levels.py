@@ -11,7 +11,6 @@ import pandas as pd
 
 from .._util.grouping import cross
 from .._util.labels import complete_labels
-from .._util.messages import logger
 
 DONOR = "donor"
 SAMPLE = "sample"
@@ -133,34 +132,27 @@ class Hierarchy(Nesting):
         return cls(levels=tuple(levels), sample_sizes=nested.sizes, sample_of_cell=nested.of_row)
 
     @classmethod
-    def identified(cls, n_cells: int, donors: Any = None, samples: Any = None) -> Hierarchy:
-        """Nest the labels, and drop each level that the data can't tell from its neighbour."""
-        full = cls.build(n_cells, donors, samples)
-        if full.has_samples:
-            reason = full._why_samples_are_unidentified()
-            if reason is not None:
-                logger.info("Sample terms can't be identified and are dropped: %s.", reason)
-                return cls.identified(n_cells, donors=donors, samples=None)
-        if full.has_donors:
-            reason = full._why_donors_are_unidentified()
-            if reason is not None:
-                logger.info("Donor terms can't be identified and are dropped: %s.", reason)
-                return cls.identified(n_cells, donors=None, samples=samples)
-        return full
+    def identified(cls, is_measured: np.ndarray, donors: Any, samples: Any) -> tuple[Hierarchy, list[str]]:
+        """Nest the labels, drop each level that the measured cells can't tell from its neighbour, and say why."""
+        full = cls.build(len(is_measured), donors, samples)
+        n_cells = is_measured.sum()
+        measured_samples = full.samples_with(is_measured)
+        n_samples = len(measured_samples)
+        n_donors = len(np.unique(full.donor_of_sample[measured_samples])) if full.has_donors else 1
 
-    def _why_samples_are_unidentified(self) -> str | None:
-        if self.n_samples == len(self.sample_of_cell):
-            return "each sample is one cell"
-        if self.n_samples == (self.n_donors if self.has_donors else 1):
-            return "no donor has two samples"
-        return None
+        if full.has_samples and n_samples in (n_cells, n_donors):
+            reason = "each sample is one cell" if n_samples == n_cells else "no donor has two samples"
+            reduced, sentences = cls.identified(is_measured, donors, samples=None)
+            return reduced, [f"Sample terms can't be identified and are dropped: {reason}.", *sentences]
+        if full.has_donors and n_donors in (1, n_cells):
+            reason = "there is one donor" if n_donors == 1 else "each donor is one cell"
+            reduced, sentences = cls.identified(is_measured, donors=None, samples=samples)
+            return reduced, [f"Donor terms can't be identified and are dropped: {reason}.", *sentences]
+        return full, []
 
-    def _why_donors_are_unidentified(self) -> str | None:
-        if self.n_donors == 1:
-            return "there is one donor"
-        if self.n_donors == len(self.sample_of_cell):
-            return "each donor is one cell"
-        return None
+    def samples_with(self, is_marked: np.ndarray) -> np.ndarray:
+        """Find the samples that have any of the marked cells."""
+        return np.flatnonzero(np.bincount(self.sample_of_cell[is_marked]))
 
 
 def _read_level(labels: Any, n_cells: int, level: str) -> pd.Categorical:

@@ -122,6 +122,11 @@ class Problem:
         """Which cells have which modality, (cells, modalities)."""
         return np.column_stack([source.rows >= 0 for source in self.blocks.sources])
 
+    @property
+    def is_measured(self) -> np.ndarray:
+        """Which cells have any modality."""
+        return np.count_nonzero(self.observed, axis=1) > 0
+
     @cached_property
     def modality_of_feature(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.modalities)), [len(modality.center) for modality in self.modalities])

@@ -91,22 +91,24 @@ class Transfer:
 class Corrected:
     """Turns a prediction for one modality into corrected means, their predictive variances, and the observed values."""
 
-    def __init__(self, transfer: Transfer, index: int, posterior: Posterior) -> None:
+    def __init__(self, transfer: Transfer, posterior: Posterior) -> None:
         n_varying = transfer.shift.shape[2]
         self.transfer = transfer
         self.loadings = posterior.parameters.loadings[:, :n_varying]
         self.coefficients = posterior.parameters.coefficients
         self.design_variance = posterior.problem.design_variance
-        self.lacks_modality = ~posterior.problem.observed[:, index]
-        self.shifts = _shifts(transfer.shift[index], posterior.scores[:, :n_varying])
-        self.shifts[~self.lacks_modality] = 0
+        self.observed = posterior.problem.observed
+        self.modality_of_feature = posterior.problem.modality_of_feature
+        self.scores = posterior.scores[:, :n_varying]
 
     def __call__(self, prediction: Prediction) -> tuple[np.ndarray, ...]:
         cells = prediction.cells
         features = prediction.modality.features
-        lacking = self.lacks_modality[cells, None]
+        index = self.modality_of_feature[features.start]
+        lacking = ~self.observed[cells, index, None]
+        shifts = lacking * _shifts(self.transfer.shift[index], self.scores[cells])
 
-        eta_mean = prediction.mean + self.shifts[cells] @ self.loadings[features].T
+        eta_mean = prediction.mean + shifts @ self.loadings[features].T
         eta_mean += lacking * self.transfer.level[features]
         eta_variance = prediction.variance + lacking * self.transfer.extra_variance[features]
         eta_variance += self.transfer.fitting_variance[features]

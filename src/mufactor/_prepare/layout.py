@@ -13,7 +13,6 @@ from .._model.options import FeatureName, Options
 from .._model.problem import Problem
 from .._model.structure import Structure
 from .._util.messages import listing, unknown, warn
-from .features import Features
 from .schema import Schema
 
 
@@ -40,8 +39,8 @@ class Layout:
     @classmethod
     def build(cls, schema: Schema, problem: Problem, options: Options) -> Layout:
         """Find the programs and links among the features, and refuse a model that can't be identified."""
-        programs, missing = _find_programs(schema.features, options.programs)
-        links = _find_links(schema.features, options.residual_links)
+        programs, missing = _find_programs(schema, options.programs)
+        links = _find_links(schema, options.residual_links)
         _check_links(problem, links, options.noise)
         n_free = count_free_factors(problem, options)
         structure = Structure.build(
@@ -56,14 +55,14 @@ class Layout:
 
 
 def _find_programs(
-    features: Features, programs: Mapping[str, list[FeatureName]]
+    schema: Schema, programs: Mapping[str, list[FeatureName]]
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Find each program's fitted features, and list those that it has to do without."""
     found = {}
     missing = []
     reports = []
     for program, names in programs.items():
-        places = {name: features.find(name) for name in names}
+        places = {name: schema.find(name) for name in names}
         found[program] = np.unique(np.concatenate([np.arange(0), *places.values()]))
         lacking = [str(name) for name in places if len(places[name]) == 0]
         missing += [(program, name) for name in lacking]
@@ -77,23 +76,24 @@ def _find_programs(
     return found, np.array(missing, dtype=object).reshape(-1, 2)
 
 
-def _find_links(features: Features, pairs: list[list[FeatureName]]) -> list[tuple[int, int]]:
+def _find_links(schema: Schema, pairs: list[list[FeatureName]]) -> list[tuple[int, int]]:
     links = set()
     for pair in pairs:
-        first, second = sorted(_find_one(features, name) for name in pair)
+        first, second = sorted(_find_one(schema, name) for name in pair)
         if first == second:
-            raise ValueError(f"A residual link joins {pair[0]!r} to itself.")
+            raise ValueError(f"A residual link joins {pair[0]!r} to itself, or to a duplicate of it.")
         links.add((first, second))
     return sorted(links)
 
 
-def _find_one(features: Features, name: FeatureName) -> int:
+def _find_one(schema: Schema, name: FeatureName) -> int:
+    features = schema.features
     n_named = len(features.find_inputs(name))
     if n_named == 0:
         raise KeyError(unknown("feature", name, features.input_names))
     if n_named > 1:
         raise ValueError(f"Several features are called {name!r}. Write 'modality:name', or make the names unique.")
-    places = features.find(name)
+    places = schema.find(name)
     if len(places) == 0:
         raise ValueError(f"Feature {name!r} is masked or barely detected, so it can't have a residual link.")
     return int(places[0])

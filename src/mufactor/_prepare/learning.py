@@ -2,90 +2,153 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._data.inputs import Aligned, Observations
-from .._data.moments import Ranges, Spread
+from .._data.moments import Ranges, Spread, dense_rows
 from .._model.design import Design
 from .._model.families import Likelihood, Link
-from .._model.identification import DEFAULT_FACTORS
 from .._model.levels import Hierarchy
 from .._model.options import Options
 from .._model.problem import Problem
 from .._util.labels import by_modality
 from .._util.messages import listing, logger
-from . import screening
+from .._util.subsample import top_up
+from . import screening, twins
+from .blanks import Blanks, Rows
+from .family_choice import guess_family, requested_family
 from .schema import ModalitySchema, Schema, Screened, placeholder_names
 from .size_factors import Depth
+from .twins import Twins
 
 
-def learn_schema(observations: Observations, hierarchy: Hierarchy, options: Options) -> tuple[Schema, Problem]:
-    """Screen the data, and pose the problem of fitting them."""
+def learn_schema(observations: Observations, options: Options) -> tuple[Schema, Problem, list[str]]:
+    """Screen the data, and pose the problem of fitting them. The sentences say what was left out."""
     names = list(observations.modalities)
     requests = by_modality(options.likelihood, names, "auto")
     given_sizes = by_modality(observations.size_factors, names, None)
-    n_factors = DEFAULT_FACTORS if options.n_factors is None else options.n_factors
     drafts = [
-        _Draft(name, aligned, requests[name], given_sizes[name], hierarchy, n_factors)
-        for name, aligned in observations.modalities.items()
+        _Draft(name, aligned, requests[name], given_sizes[name]) for name, aligned in observations.modalities.items()
     ]
-    _drop_duplicates(drafts, observations.n_cells)
-    _share_scales(drafts, options.noise)
-
     observed = np.column_stack([draft.aligned.rows >= 0 for draft in drafts])
     _check_connected(observed, names)
+    is_measured = np.count_nonzero(observed, axis=1) > 0
+    hierarchy, left_out = Hierarchy.identified(is_measured, observations.donors, observations.samples)
+
+    for draft in drafts:
+        draft.screen_features(hierarchy)
+    found_twins = _set_twins_aside(drafts, observed)
+    _share_scales(drafts, options.noise)
+    left_out += [sentence for draft in drafts for sentence in draft.summary()]
+
     design, matrix = Design.learn(options.covariates, options.latent_covariates, observations.obs, names, observed)
-    schema = Schema([draft.schema() for draft in drafts], design)
+    schema = Schema([draft.schema() for draft in drafts], design, found_twins)
     screened = [Screened(draft.aligned, draft.kept_ranges) for draft in drafts]
-    return schema, schema.problem(screened, matrix, given_sizes, hierarchy)
+    return schema, schema.problem(screened, matrix, given_sizes, hierarchy), left_out
 
 
 class _Draft:
-    """A modality while it is screened. `kept` and `scale` cover the `columns` that its mask lets through."""
+    """A modality while it is screened: first its cells, then its features.
 
-    def __init__(
-        self, name: str, aligned: Aligned, request: Any, given_sizes: Any, hierarchy: Hierarchy, n_factors: int
-    ) -> None:
+    Arrays of features cover the `columns` that its mask lets through.
+    """
+
+    def __init__(self, name: str, aligned: Aligned, request: Any, given_sizes: Any) -> None:
         n_features = aligned.matrix.shape[1]
         self.name = name
         self.request = request
-        self.given_sizes = given_sizes
         self.names = placeholder_names(n_features) if aligned.names is None else aligned.names
         self.columns = np.arange(n_features) if aligned.mask is None else np.flatnonzero(aligned.mask)
+        no_values = ValueError(f"Modality {name!r} has no values to fit. Check its mask, or leave it out.")
+        if len(self.columns) == 0 or not (aligned.rows >= 0).any():
+            raise no_values
+        rows = Rows(name, aligned, self.columns)
+        if not rows.ranges.non_zero.any():
+            raise no_values
 
-        requested = screening.requested_family(request)
-        zeros_are_data = given_sizes is False or (requested is not None and requested.zeros_are_data)
-        self.aligned, ranges, self.blanks = screening.drop_empty_cells(
-            name, aligned, self.columns, screening.Blanks(zeros_are_data), learn=True
-        )
+        self.family = requested_family(request) or guess_family(name, rows.ranges_of_others, aligned, given_sizes)
+        self.depth, self.blanks = self._learn_depth_and_blanks(rows, given_sizes)
+        empty = rows.empty(self.blanks)
+        self.n_blank = len(empty) - len(rows.all_nan)
+        self.aligned, ranges = rows.without(empty)
         if ranges is None:
-            raise ValueError(f"Modality {name!r} has no values to fit. Check its mask, or leave it out.")
+            raise no_values
         self.ranges = ranges
-        self.spread = Spread(self.aligned.source(self.columns), ranges, hierarchy.sample_of_cell)
-
-        self.family = requested or screening.guess_family(name, ranges, self.spread, self.aligned, given_sizes)
         self.family.check_support(name, ranges)
-        screening.warn_of_padding(name, self.names[self.columns], ranges, self.spread, hierarchy)
-        self.kept = screening.informative_features(name, self.family, ranges, self.spread, n_factors)
         self.is_standardised = self.family.link is Link.IDENTITY
-        self.scale = np.sqrt(self.spread.within_variance) if self.is_standardised else np.ones(len(self.columns))
+
+    def _learn_depth_and_blanks(self, rows: Rows, given_sizes: Any) -> tuple[Depth, Blanks]:
+        if given_sizes is False or self.family.zeros_are_data:
+            return Depth("none"), Blanks(zeros_are_data=True)
+        if self.family.takes_size_factors:
+            # Without given size factors, a cell that has no counts has no depth either.
+            blanks = Blanks(zeros_are_data=given_sizes is not None and rows.has_few_detections)
+            depth = Depth.learn(rows.aligned.without_cells(rows.empty(blanks)), given_sizes, self.family)
+            logger.info("%s: size factors: %s.", self.name, depth.method)
+            if depth.method != "none":
+                return depth, blanks
+        return Depth("none"), rows.learn_blanks()
+
+    def screen_features(self, hierarchy: Hierarchy) -> None:
+        self.spread = Spread(self.aligned.source(self.columns), self.ranges, hierarchy.sample_of_cell)
+        screening.warn_of_padding(self.name, self.names[self.columns], self.ranges, self.spread, hierarchy)
+        self.dropped = screening.uninformative_features(
+            self.family, self.aligned, self.columns, self.ranges, self.spread
+        )
+        self.kept = ~np.any(list(self.dropped.values()), axis=0)
+        self.scale = np.ones(len(self.columns))
+        if self.is_standardised:
+            self.scale = np.sqrt(screening.cell_variance(self.spread))
+        if self.dropped[screening.CONSTANT_WITHIN].sum() > self.kept.sum():
+            raise ValueError(
+                f"Most features of modality {self.name!r} have one value in all rows of a donor or sample. If it was "
+                "measured once for each, keep its values in the row that they belong to, and set the other rows to "
+                "NaN. Otherwise leave it out of `modalities`, or fit without `donor_key` and `sample_key`."
+            )
+        self._require_features()
+
+    def set_aside(self, is_twin: np.ndarray) -> None:
+        """Stop fitting some of the kept features."""
+        repeats = np.zeros_like(self.kept)
+        repeats[self.kept] = is_twin
+        self.dropped["duplicates, which share the results of the feature that they repeat"] = repeats
+        self.kept &= ~repeats
+        self._require_features()
+        logger.info(
+            "%s: fitting %d of %d features as %s.", self.name, self.kept.sum(), len(self.names), self.family.name
+        )
+
+    def summary(self) -> list[str]:
+        """Say what isn't fitted, beyond what the mask and NaN leave out."""
+        sentences = []
+        if not self.kept.all():
+            sentences.append(f"Modality {self.name!r} is fitted without {self._reasons()}.")
+        if self.n_blank:
+            sentences.append(
+                f"{self.n_blank} cells have no counts in modality {self.name!r}, and are taken to lack it."
+            )
+        return sentences
+
+    def _reasons(self) -> str:
+        return "; ".join(
+            f"{marked.sum()} features that are {reason} ({listing(self.names[self.columns[marked]], limit=2)})"
+            for reason, marked in self.dropped.items()
+            if marked.any()
+        )
+
+    def _require_features(self) -> None:
+        if not self.kept.any():
+            raise ValueError(
+                f"No feature of modality {self.name!r} can be fitted, with n_samples={(self.aligned.rows >= 0).sum()}. "
+                f"It has {self._reasons()}. Leave it out of `modalities`."
+            )
 
     @property
     def kept_ranges(self) -> Ranges:
         return self.ranges.take(np.flatnonzero(self.kept))
-
-    def keep(self, of_kept: np.ndarray) -> None:
-        self.kept[self.kept] = of_kept
-        if not self.kept.any():
-            raise ValueError(
-                f"No feature of modality {self.name!r} can be fitted: each is constant, rare or a duplicate, "
-                f"with n_samples={(self.aligned.rows >= 0).sum()}. Leave the modality out."
-            )
-        logger.info(
-            "%s: fitting %d of %d features as %s.", self.name, self.kept.sum(), len(self.names), self.family.name
-        )
 
     def schema(self) -> ModalitySchema:
         fitted = self.columns[self.kept]
@@ -95,10 +158,6 @@ class _Draft:
         if self.is_standardised:
             # A centre that single precision can hold is subtracted without error.
             center = input_mean[fitted].astype(np.float32).astype(np.float64)
-        depth = Depth("none")
-        if self.family.takes_size_factors:
-            depth = Depth.learn(self.aligned, self.given_sizes, self.family)
-            logger.info("%s: size factors: %s.", self.name, depth.method)
         has_settings = isinstance(self.request, Likelihood)
         return ModalitySchema(
             name=self.name,
@@ -109,19 +168,57 @@ class _Draft:
             settings=self.request.settings(self.name, len(self.names), fitted) if has_settings else {},
             center=center,
             scale=self.scale[self.kept],
-            depth=depth,
+            depth=self.depth,
             kind=self.kept_ranges.kind,
             zeros_are_data=self.blanks.zeros_are_data,
             empty_row=None if self.blanks.empty_row is None else self.blanks.empty_row[self.kept],
         )
 
 
-def _drop_duplicates(drafts: list[_Draft], n_cells: int) -> None:
-    sketches = [draft.spread.sketch[draft.kept] for draft in drafts]
-    repeated = screening.duplicates(np.vstack(sketches), n_cells)
-    stops = np.cumsum([len(sketch) for sketch in sketches])
-    for draft, is_repeat in zip(drafts, np.split(repeated, stops[:-1]), strict=True):
-        draft.keep(~is_repeat)
+def _set_twins_aside(drafts: list[_Draft], observed: np.ndarray) -> Twins:
+    """Find the kept features that repeat an earlier one, also of another modality, and stop fitting them."""
+    starts = np.cumsum([0, *(len(draft.names) for draft in drafts)])
+    modality = np.repeat(np.arange(len(drafts)), [draft.kept.sum() for draft in drafts])
+    columns = np.concatenate([draft.columns[draft.kept] for draft in drafts])
+    mean = np.concatenate([draft.spread.mean[draft.kept] for draft in drafts])
+    variance = np.concatenate([draft.spread.variance[draft.kept] for draft in drafts])
+    sketches = np.vstack([draft.spread.sketch[draft.kept] for draft in drafts])
+
+    first, signs = twins.find_repeats(sketches, partial(_read_sample, drafts, observed, modality, columns))
+    slope = signs * np.sqrt(variance / variance[first])
+    shift = mean - slope * mean[first]
+    is_twin = first != np.arange(len(first))
+    eta_maps = np.zeros((2, len(first)))
+    for index, draft in enumerate(drafts):
+        features = modality == index
+        # Under another family or other size factors, the same values don't mean the same η.
+        is_alike = np.array([other.family is draft.family and other.depth.method == "none" for other in drafts])
+        is_alike &= draft.depth.method == "none"
+        is_alike[index] = True
+        eta_maps[:, features] = draft.family.eta_of_copy(slope[features], shift[features])
+        is_twin[features] &= is_alike[modality[first[features]]] & np.isfinite(eta_maps[:, features]).all(axis=0)
+        is_twin[features] &= observed[:, index].sum() >= twins.FEWEST_CELLS
+        draft.set_aside(is_twin[features])
+
+    place_among_fitted = np.cumsum(~is_twin) - 1
+    return Twins(
+        inputs=(starts[modality] + columns)[is_twin],
+        originals=place_among_fitted[first[is_twin]],
+        slope=slope[is_twin],
+        shift=shift[is_twin],
+        eta_slope=eta_maps[0, is_twin],
+        eta_shift=eta_maps[1, is_twin],
+    )
+
+
+def _read_sample(
+    drafts: list[_Draft], observed: np.ndarray, modality: np.ndarray, columns: np.ndarray, features: np.ndarray
+) -> np.ndarray:
+    """Read some of the stacked features, in a sample of the cells that have their modalities."""
+    indices = np.unique(modality[features])
+    cells = top_up(np.arange(0), observed[:, indices], twins.RANKED_CELLS, rng=None)
+    sources = [drafts[index].aligned.source(columns[features[modality[features] == index]]) for index in indices]
+    return np.hstack([dense_rows(source, cells) for source in sources])
 
 
 def _share_scales(drafts: list[_Draft], noise: str) -> None:

@@ -15,13 +15,15 @@ from .._data.source import Source
 from .._model.design import Design, fill_gaps
 from .._model.families import FAMILIES, Family
 from .._model.levels import Hierarchy
+from .._model.options import FeatureName
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._util.labels import by_modality
 from .._util.messages import listing
-from . import screening
+from .blanks import Blanks, Rows
 from .features import Features, match_features
 from .size_factors import Depth, Expectations
+from .twins import Reported, Twins
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,11 @@ class Screened(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """The modalities, in the order in which their features are stacked, and the design."""
+    """The modalities, in the order in which their features are stacked, the design, and the duplicate features."""
 
     modalities: list[ModalitySchema]
     design: Design
+    twins: Twins
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +73,10 @@ class Schema:
     def features(self) -> Features:
         names = {modality.name: modality.names for modality in self.modalities}
         return Features.named(names, [modality.fitted for modality in self.modalities])
+
+    @cached_property
+    def reported(self) -> Reported:
+        return Reported.of(self.features.fitted, self.twins)
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -83,6 +90,14 @@ class Schema:
     @cached_property
     def scale(self) -> np.ndarray:
         return np.concatenate([modality.scale for modality in self.modalities])
+
+    def find(self, name: FeatureName) -> np.ndarray:
+        """Find the fitted features that have a name, or whose twins do."""
+        return self.reported.rows.originals[self._reported_features.find(name)]
+
+    @cached_property
+    def _reported_features(self) -> Features:
+        return self.reported.among(self.features)
 
     def pose(self, observations: Observations, hierarchy: Hierarchy, parameters: Parameters) -> Problem:
         """Pose any data in the fit's terms. They may lack features and whole modalities."""
@@ -138,10 +153,11 @@ def _posed(schema: ModalitySchema, span: slice, aligned: Aligned, ranges: Ranges
     if ranges is None:
         return absent, Source(np.empty((0, n_fitted)), np.full(len(aligned.rows), -1))
     present = ranges.count > 0
-    has_gaps = bool(ranges.count[present].min() < np.count_nonzero(aligned.rows >= 0))
+    has_gaps = present & (ranges.count < np.count_nonzero(aligned.rows >= 0))
+    absent.family.check_gaps(schema.name, has_gaps)
     columns = schema.fitted if aligned.columns is None else aligned.columns[schema.fitted]
     source = aligned.source(np.where(present, columns, -1))
-    return absent._replace(present=present, has_gaps=has_gaps, ranges=ranges), source
+    return absent._replace(present=present, has_gaps=bool(has_gaps.any()), ranges=ranges), source
 
 
 def _screen(schema: ModalitySchema, aligned: Aligned | None, n_cells: int) -> Screened:
@@ -156,11 +172,12 @@ def _screen(schema: ModalitySchema, aligned: Aligned | None, n_cells: int) -> Sc
             f"None of the fitted features of {schema.name!r}, such as {listing(schema.names[schema.fitted], 3)}, "
             "is in these data. Use the same kind of feature names."
         )
+    aligned = replace(aligned, columns=columns)
+    if not (aligned.rows >= 0).any():
+        return Screened(aligned, None)
     empty_row = None if schema.empty_row is None else schema.empty_row[found]
-    blanks = screening.Blanks(schema.zeros_are_data, empty_row)
-    aligned, ranges, _ = screening.drop_empty_cells(
-        schema.name, replace(aligned, columns=columns), fitted_columns[found], blanks, learn=False
-    )
+    rows = Rows(schema.name, aligned, fitted_columns[found], empty_row)
+    aligned, ranges = rows.without(rows.empty(Blanks(schema.zeros_are_data, empty_row)))
     if ranges is None:
         return Screened(aligned, None)
     FAMILIES[schema.likelihood].check_support(schema.name, ranges)

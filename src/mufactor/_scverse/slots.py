@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data.inputs import Aligned
-from .._fit.estimates import Estimates
+from .._fit.estimates import Estimates, OverInputs
 from .._fit.result import FitResult
 from .._posterior.cells import Posterior
 from .._store.fingerprint import hash_source
@@ -32,20 +32,20 @@ class CellResults(NamedTuple):
 def feature_slots(keys: Keys, fit: FitResult) -> dict[str, np.ndarray]:
     """Make the public copies of the model, with a row for each input feature. Matrices go to `varm`."""
     estimates = Estimates(fit)
-    features = fit.features
+    over_inputs = OverInputs(fit)
     slots = {
-        keys.loadings: features.over_inputs(estimates.loadings, fill=0.0),
-        keys.donor_effects: features.over_inputs(estimates.donor_effects, fill=0.0),
-        keys.psi: features.over_inputs(estimates.psi),
-        keys.donor_var: features.over_inputs(estimates.donor_variance),
-        keys.mean: features.over_inputs(estimates.intercepts),
-        keys.used: features.over_inputs(np.ones(len(features), dtype=bool), fill=False),
-        keys.index: np.arange(len(features.input_names)),
+        keys.loadings: over_inputs.effects(estimates.loadings),
+        keys.donor_effects: over_inputs.effects(estimates.donor_effects),
+        keys.psi: over_inputs.variances(estimates.psi),
+        keys.donor_var: over_inputs.variances(estimates.donor_variance),
+        keys.mean: over_inputs.intercepts(estimates.intercepts),
+        keys.used: over_inputs.used,
+        keys.index: np.arange(len(fit.features.input_names)),
     }
     if fit.donor_factor_names:
-        slots[keys.donor_loadings] = features.over_inputs(estimates.donor_loadings, fill=0.0)
+        slots[keys.donor_loadings] = over_inputs.effects(estimates.donor_loadings)
     if fit.has_samples:
-        slots[keys.sample_var] = features.over_inputs(estimates.sample_variance)
+        slots[keys.sample_var] = over_inputs.variances(estimates.sample_variance)
     return slots
 
 

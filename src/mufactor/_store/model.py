@@ -1,6 +1,7 @@
 """The model in format 2, field by field, in the words of docs/model.md. docs/storage.md lists them.
 
-Sizes are p fitted features, L latent columns, c design columns, M modalities, J donors, S samples and G groups.
+Sizes are p fitted features, L latent columns, c design columns, M modalities, J donors, S samples, G groups and
+T twins.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from .._posterior.imputation import Transfer
 from .._prepare.layout import Layout
 from .._prepare.schema import ModalitySchema, Schema
 from .._prepare.size_factors import METHODS, Depth
+from .._prepare.twins import Twins
 from .._util.formula import Encoder
 from .fields import Fields, numbered, text_array
 from .options import options_from_json, options_to_json
@@ -34,6 +36,7 @@ def write_model(fit: FitResult) -> dict[str, Any]:
     return {
         "options": options_to_json(fit.options),
         "modalities": numbered(_write_modality(modality) for modality in fit.schema.modalities),
+        **({"twins": fit.schema.twins._asdict()} if len(fit.schema.twins.inputs) else {}),
         "design": _write_design(fit.schema.design),
         "structure": _write_structure(fit.layout),
         "loadings": parameters.loadings,
@@ -73,6 +76,7 @@ def read_model(model: Fields) -> FitResult:
     schema = Schema(
         modalities=[_read_modality(modality) for modality in model.groups("modalities", "M")],
         design=_read_design(model.group("design")),
+        twins=_read_twins(model.group("twins")) if "twins" in model else Twins.none(),
     )
     layout = _read_structure(model.group("structure"), schema)
     loadings = model.array("loadings", "p L")
@@ -153,6 +157,17 @@ def _read_modality(modality: Fields) -> ModalitySchema:
         kind=modality.text("kind_of_values"),
         zeros_are_data=modality.flag("zeros_are_data"),
         empty_row=modality.array("empty_row", "*") if "empty_row" in modality else None,
+    )
+
+
+def _read_twins(twins: Fields) -> Twins:
+    return Twins(
+        inputs=twins.array("inputs", "T", "whole"),
+        originals=twins.array("originals", "T", "whole"),
+        slope=twins.array("slope", "T"),
+        shift=twins.array("shift", "T"),
+        eta_slope=twins.array("eta_slope", "T"),
+        eta_shift=twins.array("eta_shift", "T"),
     )
 
 

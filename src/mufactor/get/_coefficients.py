@@ -34,4 +34,6 @@ def coefficients(
     stored = Stored(data, key)
     if latent:
         return Estimates(stored.fit).latent_coefficients
-    return Estimates(stored.fit).coefficients.set_axis(stored.features(gene_symbols).index)
+    reported = stored.fit.schema.reported
+    table = reported.table(Estimates(stored.fit).coefficients, stored.features(gene_symbols))
+    return table.mul(reported.rows.eta_slope, axis=0)

@@ -46,8 +46,10 @@ def loadings(
     stored = Stored(data, key)
     estimates = Estimates(stored.fit)
     values = estimates.donor_loadings if donor_factors else estimates.loadings
+    reported = stored.fit.schema.reported
+    values = reported.effects(values)
     if standardized:
-        values = values / np.sqrt(estimates.total_variance)[:, None]
-    features, labels = stored.features(gene_symbols).choose(modality)
+        values /= np.sqrt(reported.variances(estimates.total_variance))[:, None]
+    features, labels = reported.among(stored.features(gene_symbols)).choose(modality)
     names = stored.fit.donor_factor_names if donor_factors else stored.fit.factor_names
     return pd.DataFrame(values[features].T, names, labels)

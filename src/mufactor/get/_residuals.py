@@ -59,9 +59,12 @@ def residuals(
     if kind not in KINDS:
         raise ValueError(unknown("kind", kind, KINDS))
     stored = Stored(data, key)
-    chosen, labels = stored.features(gene_symbols).choose(modality, features)
+    chosen, labels = stored.fit.schema.reported.choose(stored.features(gene_symbols), modality, features)
     seed = int(np.random.default_rng(rng).integers(2**32))
-    (values,) = gather(FittedData(stored).posterior(), chosen, partial(_compute, kind, seed))
+    (values,) = gather(FittedData(stored).posterior(), chosen.originals, partial(_compute, kind, seed))
+    values *= np.sign(chosen.slope) if kind == "quantile" else chosen.slope
+    if kind == "fitted":
+        values += chosen.shift
     return pd.DataFrame(values, stored.cells, labels)
 
 

@@ -40,5 +40,5 @@ def variance_explained(
     if by not in ("modality", "feature"):
         raise ValueError(unknown("`by`", by, ("modality", "feature")))
     stored = Stored(data, key)
-    table = Estimates(stored.fit).variance_explained.set_axis(stored.features(gene_symbols).index)
+    table = stored.fit.schema.reported.table(Estimates(stored.fit).variance_explained, stored.features(gene_symbols))
     return table if by == "feature" else table.groupby(level="modality", sort=False).mean()

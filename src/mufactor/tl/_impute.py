@@ -58,12 +58,14 @@ def impute(
     stored = Stored(data, key)
     named = stored.features(gene_symbols)
     index = named.modality_index(modality)
-    chosen, labels = named.choose(named.modalities[index], features)
+    chosen, labels = stored.fit.schema.reported.choose(named, named.modalities[index], features)
     posterior = FittedData(stored).posterior()
-    mean, variance, values = gather(posterior, chosen, Corrected(stored.fit.transfer, index, posterior))
+    mean, variance, values = gather(posterior, chosen.originals, Corrected(stored.fit.transfer, posterior))
     imputed = np.isnan(values)
     if keep_observed:
         mean = np.where(imputed, mean, values)
         variance = np.where(imputed, variance, 0)
+    mean = chosen.shift + chosen.slope * mean
+    variance = chosen.slope**2 * variance
     layers = {"variance": variance, "imputed": imputed}
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from .._checks import resampling
 from .._data.inputs import Observations
+from .._fit.estimates import OverInputs
 from .._fit.fitting import refit, warn_unless_converged
 from .._fit.result import FitResult
 from .._scverse.container import Data
@@ -113,8 +114,9 @@ def uncertainty(
         table["most_influential"] = [", ".join(replicates.names[codes]) for codes in left_out]
 
     transaction = writer.update.transaction
-    transaction.put_features(slots.loadings, fit.features.over_inputs(spread.loadings_se, fill=0.0), stored.places)
-    transaction.put_features(slots.psi, fit.features.over_inputs(spread.psi_se), stored.places)
+    over_inputs = OverInputs(fit)
+    transaction.put_features(slots.loadings, np.abs(over_inputs.effects(spread.loadings_se)), stored.places)
+    transaction.put_features(slots.psi, over_inputs.variances(spread.psi_se), stored.places)
     arguments = {
         "method": method,
         "n_resamples": n_resamples,

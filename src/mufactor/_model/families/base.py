@@ -111,6 +111,14 @@ class Family:
     def check_support(cls, modality: str, ranges: Ranges) -> None:
         """Refuse values that the family can't produce."""
 
+    def check_gaps(self, modality: str, has_gaps: np.ndarray) -> None:
+        """Refuse NaN among the values of the marked features, if it could mean more than one thing."""
+
+    @classmethod
+    def eta_of_copy(cls, slope: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a feature that is `shift + slope * y`, give the slope and shift of its η, or NaN if it has none."""
+        return slope, shift
+
     @classmethod
     def n_detected(cls, ranges: Ranges) -> np.ndarray:
         """Count the values that tell each feature from a constant."""

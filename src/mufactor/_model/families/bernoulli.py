@@ -31,6 +31,12 @@ class Bernoulli(Discrete):
     def n_detected(cls, ranges: Ranges) -> np.ndarray:
         return np.minimum(ranges.count - ranges.at_minimum, ranges.at_minimum)
 
+    @classmethod
+    def eta_of_copy(cls, slope: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # Only the logit treats 0 and 1 alike, so that `1 - y` has the opposite η.
+        of_opposite = -1 if cls.link is Link.LOGIT else np.nan
+        return np.where(slope > 0, 1.0, of_opposite), np.zeros_like(shift)
+
     def _sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise, total: Total) -> Sites:
         softplus, share, curvature = logistic_moments(mean, variance)
         return Sites(total(y * mean - softplus), y - share, curvature, Slopes())

@@ -25,6 +25,9 @@ class Censored(Likelihood):
     lower, upper
         One number, a value for each feature of the modality, or the name of a `var` column that holds them.
         `None` and NaN mean no limit.
+    nan_is_unmeasured
+        Whether NaN among a cell's values says nothing about the value. By default it is refused in features that
+        have a limit, since it often marks a value below that limit. Set such values to the limit.
 
     Examples
     --------
@@ -35,6 +38,7 @@ class Censored(Likelihood):
     family = "censored"
     lower: Any = None
     upper: Any = None
+    nan_is_unmeasured: bool = False
 
     def settings(self, modality: str, n_features: int, fitted: np.ndarray) -> dict[str, np.ndarray]:
         """Check the limits, and give them for each of the fitted features."""
@@ -46,7 +50,8 @@ class Censored(Likelihood):
             limits[side] = np.where(np.isnan(values), no_limit, values)
         if (limits["lower"] >= limits["upper"]).any():
             raise ValueError(f"Each lower limit of modality {modality!r} must be below its upper limit.")
-        return limits
+        has_limit = np.isfinite(limits["lower"]) | np.isfinite(limits["upper"])
+        return limits | {"refuses_nan": has_limit * float(not self.nan_is_unmeasured)}
 
 
 @register
@@ -63,13 +68,22 @@ class CensoredGaussian(Gaussian):
 
     lower: np.ndarray = field(default_factory=lambda: np.array(-np.inf))
     upper: np.ndarray = field(default_factory=lambda: np.array(np.inf))
+    refuses_nan: np.ndarray = field(default_factory=lambda: np.array(False))
 
     @classmethod
     def with_settings(cls, settings: Mapping[str, np.ndarray], center: np.ndarray, scale: np.ndarray) -> Self:
         # A value that single precision has rounded off its limit still counts as censored.
         lower = settings["lower"] + _rounding(settings["lower"])
         upper = settings["upper"] - _rounding(settings["upper"])
-        return cls((lower - center) / scale, (upper - center) / scale)
+        return cls((lower - center) / scale, (upper - center) / scale, settings["refuses_nan"] > 0)
+
+    def check_gaps(self, modality: str, has_gaps: np.ndarray) -> None:
+        if n_features := np.count_nonzero(has_gaps & self.refuses_nan):
+            raise ValueError(
+                f"{n_features} features of modality {modality!r} have both a limit and NaN. If NaN marks a value "
+                "beyond the limit of detection, set it to the limit. If it marks one that wasn't measured, pass "
+                "`Censored(..., nan_is_unmeasured=True)`."
+            )
 
     def side(self, y: np.ndarray) -> np.ndarray:
         """-1 at the lower limit, 1 at the upper, and 0 between them."""

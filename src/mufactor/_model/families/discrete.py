@@ -9,6 +9,9 @@ from ..._data.matrices import Matrix
 from ..._data.moments import Ranges
 from .base import Family, Link
 
+LARGEST_MEAN_COUNT = 5e7
+"""Beyond it, rounding errors in the log-likelihood hide the progress of a fit."""
+
 
 class Discrete(Family):
     """Values from zero up, whose mean grows with the cell's depth."""
@@ -27,6 +30,16 @@ class Discrete(Family):
             raise ValueError(
                 f"Negative values in modality {modality!r} can't be {cls.name}. Use raw counts, or 'gaussian'."
             )
+        if ranges.total.sum() > LARGEST_MEAN_COUNT * ranges.count.sum():
+            raise ValueError(
+                f"The values of modality {modality!r} are too large to be {cls.name}. If they are intensities, take "
+                "logs and use likelihood='gaussian'."
+            )
+
+    @classmethod
+    def eta_of_copy(cls, slope: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        is_multiple = (slope > 0) & np.isclose(shift, 0, atol=1e-6)
+        return np.ones_like(slope), np.log(np.where(is_multiple, slope, np.nan))
 
     def start_values(self, matrix: Matrix, size: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
         normalised = matrices.stored_values(matrix) / matrices.by_entry(matrix, size, axis=0)

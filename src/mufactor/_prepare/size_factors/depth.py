@@ -30,7 +30,13 @@ FEWEST_FEATURES = 5
 FEWEST_COUNTS = 5
 """With fewer in a typical cell, its total says more about chance and biology than about depth."""
 MOST_ITEMS = 250
-"""Binary data with up to this many features are taken for items or mutations, and not for sequenced peaks."""
+"""A modality that is named Bernoulli gets size factors only with more features."""
+SURELY_ITEMS = 100
+"""Binary data with up to this many features aren't sequenced peaks."""
+SURELY_PEAKS = 5000
+"""Those with at least this many are."""
+STEADY_DEPTH = 0.1
+"""Where the cells' numbers of ones vary by less beyond chance, relative to their mean, there is no depth to remove."""
 SMALL_PANEL = 50
 """The most features that get a geometric mean."""
 DENSE_PANEL = 0.5
@@ -140,11 +146,27 @@ class Depth:
         return np.where(has_counts, sizes, 1)
 
 
-def binary_data_have_depth(n_features: int, ones_per_cell: float, given: Any) -> bool:
-    """Say whether 0/1 values are taken to come from sequencing. `given` is as in `Depth.learn`."""
+def binary_data_have_depth(name: str, aligned: Aligned, given: Any) -> bool:
+    """Say whether 0/1 values come from sequencing, or refuse to guess. `given` is as in `Depth.learn`."""
     if given is not None:
         return given is not False
-    return n_features > MOST_ITEMS and ones_per_cell >= FEWEST_COUNTS
+    n_features = aligned.matrix.shape[1]
+    if n_features <= SURELY_ITEMS:
+        return False
+    sums = feature_sums(aligned, take_logs=False)
+    shares = np.concatenate(sums.cell_means)
+    n_ones = n_features * shares[shares > 0]
+    if n_ones.mean() < FEWEST_COUNTS:
+        return False
+    if n_features >= SURELY_PEAKS:
+        return True
+    if n_ones.var() - sums.variances.sum() < (STEADY_DEPTH * n_ones.mean()) ** 2:
+        return False
+    raise ValueError(
+        f"Some cells of the binary modality {name!r} have many more ones than others, which may be depth or a factor. "
+        "For sequenced data such as peaks, pass likelihood='cloglog', or the depths as `size_factor_key`. For items "
+        "or mutations, pass size_factor_key=False."
+    )
 
 
 def _checked(given: Any, present: np.ndarray) -> np.ndarray:

@@ -102,6 +102,8 @@ def _modality(modality: Fields, index: int) -> dict[str, Any]:
     for side in ("lower", "upper") if family == "censored" else ():
         limits[side] = modality.array(side, fitted, finite=False)
         modality.require(not np.isnan(limits[side]).any(), side, "a limit or infinite")
+    if limits:
+        limits["refuses_nan"] = np.zeros(len(used))
 
     depth = modality.group("depth")
     method = depth.text("method", ("none", "given", "totals", "recorded", "geometric"))
@@ -109,6 +111,8 @@ def _modality(modality: Fields, index: int) -> dict[str, Any]:
     if method not in ("none", "given"):
         size_factors["profile"] = depth.array("profile", inputs, least=0)
     empty_row = {"empty_row": modality.array("empty_row", fitted)} if "empty_row" in modality else {}
+    if modality.flag("zeros_are_data"):
+        empty_row = {}
     return {
         "name": modality.text("name"),
         "features": names,

@@ -1,0 +1,160 @@
+"""Which rows stand for a cell in which a modality wasn't measured.
+
+A row of NaN always does. A row of zeros does where no measured cell could have given it, and so does the row of
+negative minima that `sc.pp.scale` makes of one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data.inputs import Aligned
+from .._data.moments import Ranges, Survey, count_above, survey
+from .._util.messages import listing
+from .size_factors import FEWEST_COUNTS
+
+MOSTLY_DETECTED = 0.8
+"""Where cells have this share of the features, a row of zeros stands out, however few features there are."""
+LONGEST_SCALE = 10
+"""Whole numbers up to this are levels, such as ratings and copy numbers."""
+USED_LEVEL = 0.02
+"""Zero is one of the levels if it has this share of the values in the other rows."""
+FARTHEST_ZERO = 2
+"""In standard deviations from a typical feature's mean. Signed values further off don't reach zero together."""
+
+# Among continuous signed values, more rows of zeros than these may be padding.
+MOST_ZERO_ROWS = 4
+MOST_ZERO_ROWS_SHARE = 0.1
+
+# A row is near the floor if it is above it in at most this many features, or this share of a typical row's.
+NEAR_FEATURES = 2
+NEAR_SHARE = 0.1
+FEWEST_NEAR_ROWS = 1 / 3
+"""For each row at the floor. With fewer, those rows are no tail of the others."""
+
+
+class Blanks(NamedTuple):
+    """Which rows, beside those of NaN, mean that a cell lacks the modality."""
+
+    zeros_are_data: bool
+    empty_row: np.ndarray | None = None
+    """Every feature's minimum, where scaling has made that of such cells."""
+
+
+class Rows:
+    """Some columns of a modality after one pass, with the rows that may be empty."""
+
+    def __init__(self, name: str, aligned: Aligned, columns: np.ndarray, empty_row: np.ndarray | None = None) -> None:
+        self.name = name
+        self.aligned = aligned
+        self.columns = columns
+        self._found: Survey = survey(aligned.source(columns), empty_row)
+        self.ranges = self._found.ranges
+        self.all_nan = np.concatenate(self._found.all_nan)
+        self.all_zero = np.concatenate(self._found.all_zero)
+        self._refuse_infinite()
+
+    @property
+    def has_few_detections(self) -> bool:
+        """Whether cells have only a few values above the minimum, as with mutations, so that none is ordinary."""
+        ranges = self.ranges
+        n_features = len(ranges.count)
+        n_lowest = len(np.union1d(self.all_zero, self._equal_to(ranges.minimum)))
+        per_cell = (ranges.count - ranges.at_minimum).sum() / max(ranges.count.max() - n_lowest, 1)
+        return bool(n_features == 1 or per_cell < min(FEWEST_COUNTS, MOSTLY_DETECTED * n_features))
+
+    @property
+    def ranges_of_others(self) -> Ranges:
+        """The ranges, without counting rows of zeros that may be empty. The extremes still include them."""
+        if self.has_few_detections:
+            return self.ranges
+        return replace(self.ranges, count=np.maximum(self.ranges.count - len(self.all_zero), self.ranges.non_zero))
+
+    def empty(self, blanks: Blanks) -> np.ndarray:
+        """Find the cells that lack the modality."""
+        if self.aligned.screened:
+            return self.all_nan
+        blank = self._equal_to(blanks.empty_row)
+        if not blanks.zeros_are_data:
+            blank = np.union1d(blank, self.all_zero)
+        return np.union1d(self._without_other_counts(blank), self.all_nan)
+
+    def without(self, empty: np.ndarray) -> tuple[Aligned, Ranges | None]:
+        """Mark these cells as lacking the modality, and find the ranges of the others, if there are any."""
+        if len(empty) == 0:
+            return self.aligned, self.ranges
+        aligned = self.aligned.without_cells(empty)
+        if not (aligned.rows >= 0).any():
+            return aligned, None
+        return aligned, survey(aligned.source(self.columns)).ranges
+
+    def learn_blanks(self) -> Blanks:
+        """Decide for a modality that has no size factors. Under those, a cell without counts has no depth."""
+        if self.has_few_detections:
+            return Blanks(zeros_are_data=True)
+        return Blanks(self._zeros_are_data(), self._scaled_zeros())
+
+    def _without_other_counts(self, cells: np.ndarray) -> np.ndarray:
+        """Keep those of the cells that have no counts in the matrix's other columns either."""
+        n_columns = self.aligned.matrix.shape[1]
+        if len(cells) == 0 or len(self.columns) == n_columns:
+            return cells
+        others = np.setdiff1d(np.arange(n_columns), self.columns)
+        return cells[count_above(self.aligned.source(others), cells, np.zeros(len(others))) == 0]
+
+    def _zeros_are_data(self) -> bool:
+        ranges = self.ranges_of_others
+        zero_is_a_level = ranges.non_zero.sum() <= (1 - USED_LEVEL) * ranges.count.sum()
+        if ranges.minimum.min() < 0:
+            return zero_is_a_level or self._signed_zeros_are_data(ranges)
+        if ranges.whole and ranges.maximum.max() <= LONGEST_SCALE:
+            return zero_is_a_level
+        return len(self.all_zero) > 0 and self._has_rows_near(np.zeros(len(self.columns)), len(self.all_zero))
+
+    def _signed_zeros_are_data(self, ranges: Ranges) -> bool:
+        mean, variance, _ = ranges.shape(ranges.count)
+        if np.mean(mean**2 > FARTHEST_ZERO**2 * variance) > 0.5:
+            return False
+        n_zero_rows = len(self.all_zero)
+        if n_zero_rows > max(MOST_ZERO_ROWS, MOST_ZERO_ROWS_SHARE * self.ranges.count.max()):
+            raise ValueError(
+                f"{n_zero_rows} cells are zero in every feature of modality {self.name!r}, and its other cells have "
+                "hardly a zero. If they weren't measured, set them to NaN. If they were, pass size_factor_key=False."
+            )
+        return True
+
+    def _scaled_zeros(self) -> np.ndarray | None:
+        """Scaling turns each feature's zeros into a negative minimum, which many cells then share."""
+        ranges = self.ranges
+        floor = ranges.minimum
+        may_be_scaled = not ranges.whole and (floor[ranges.count > 0] <= 0).all() and np.median(ranges.at_minimum) > 1
+        n_at_floor = len(self._equal_to(floor))
+        if may_be_scaled and n_at_floor > 0 and not self._has_rows_near(floor, n_at_floor):
+            return floor
+        return None
+
+    def _has_rows_near(self, floor: np.ndarray, n_at_floor: int) -> bool:
+        """Say whether the other rows run down to the floor, as ratings do, or leave a gap, as sequenced cells do."""
+        n_above = count_above(self.aligned.source(self.columns), np.flatnonzero(self.aligned.rows >= 0), floor)
+        n_above = n_above[n_above > 0]
+        typical = np.median(n_above)
+        is_near = (n_above <= max(NEAR_FEATURES, NEAR_SHARE * typical)) & (n_above < typical)
+        return bool(is_near.sum() >= FEWEST_NEAR_ROWS * n_at_floor)
+
+    def _equal_to(self, row: np.ndarray | None) -> np.ndarray:
+        equal = [np.arange(0)]
+        for cells, lowest in self._found.all_lowest:
+            if row is not None and (lowest == row).all():
+                equal.append(cells)
+        return np.concatenate(equal)
+
+    def _refuse_infinite(self) -> None:
+        infinite = self.columns[np.isneginf(self.ranges.minimum) | np.isposinf(self.ranges.maximum)]
+        if len(infinite):
+            features = infinite if self.aligned.names is None else self.aligned.names[infinite]
+            raise ValueError(
+                f"Modality {self.name!r} has infinite values, in {listing(features)}. Set them to NaN, or use log1p."
+            )

@@ -1,0 +1,148 @@
+"""The family that `likelihood="auto"` stands for. Values that could be of two kinds are refused."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from scipy import special
+
+from .._data.inputs import Aligned
+from .._data.moments import Ranges
+from .._model.families import FAMILIES, Family, Likelihood
+from .size_factors import binary_data_have_depth
+
+MOSTLY_WHOLE = 0.5
+"""Continuous values have a smaller share of whole numbers among those that aren't zero."""
+LARGEST_EXACT_LOG2 = 12
+"""Single precision tells the logs of larger counts from no other numbers."""
+LARGEST_TYPICAL_COUNT = 1e6
+"""Of the median feature. No assay counts so many molecules of most of its features."""
+STEADY_RATIO = 0.8
+"""Of variance to mean. That of counts is at least 1."""
+MANY_ERRORS = 3.5
+"""A departure from counts by this many standard errors isn't chance."""
+MANY_EXPECTED = 8
+"""Nor is the lack of so many values that counts would have had."""
+SHARED_CEILING = 0.25
+"""The least share of the features that reach the top of a scale."""
+NARROW_VARIATION = 0.35
+"""With a smaller ratio of standard deviation to mean, zero is too far away to shape a distribution."""
+
+# Counts with a code for missing values, such as -1, reach far further above zero than below, and are often zero.
+LONG_TAIL = 10
+MANY_ZEROS = 0.05
+
+# Values aren't on a log scale if enough of them are in features that are both skewed and widely spread.
+FEWEST_JUDGED_VALUES = 20
+FEWEST_JUDGED_FEATURES = 5
+HIGH_VARIATION = 0.6
+DENSEST_SPARSE = 0.7
+LARGEST_LOG = 100
+
+
+class _SkewLimit(NamedTuple):
+    skewness: float
+    share: float
+
+
+SPARSE_LIMIT = _SkewLimit(skewness=2, share=0.05)
+DENSE_LIMIT = _SkewLimit(skewness=1, share=0.5)
+
+
+def requested_family(request: str | Likelihood) -> type[Family] | None:
+    """Find the family that was asked for, or `None` for `"auto"`."""
+    return FAMILIES.get(request.family if isinstance(request, Likelihood) else request)
+
+
+def guess_family(name: str, ranges: Ranges, aligned: Aligned, given_sizes: Any) -> type[Family]:
+    """Choose the family that the values call for. `given_sizes` is as in `Depth.learn`."""
+    ranges = ranges.take(np.flatnonzero(ranges.non_zero > 0))
+    lowest = ranges.minimum.min()
+    highest = ranges.maximum.max()
+    if lowest < 0:
+        has_many_zeros = ranges.non_zero.sum() < (1 - MANY_ZEROS) * ranges.count.sum()
+        if ranges.nearly_whole and has_many_zeros and highest > LONG_TAIL * -lowest:
+            _refuse(name, "looks like counts, but has negative values. If those stand for missing ones, make them NaN")
+        return FAMILIES["gaussian"]
+    if highest <= 1 and ranges.nearly_whole:
+        if not ranges.whole:
+            _refuse(name, "holds 0 and 1, and a few values between them. Round those or make them NaN if it is binary")
+        return FAMILIES["cloglog" if binary_data_have_depth(name, aligned, given_sizes) else "bernoulli"]
+    if highest <= 1 or ranges.whole_share <= MOSTLY_WHOLE or _is_log2_of_counts(ranges):
+        if _is_too_skewed(ranges):
+            _refuse(name, "is fractional, and too skewed to be on a log scale")
+        return FAMILIES["gaussian"]
+    if _is_steadier_than_counts(ranges):
+        return FAMILIES["gaussian"]
+    if doubt := _doubt_about_counts(ranges):
+        _refuse(name, f"holds whole numbers that may not be counts: {doubt}")
+    return FAMILIES["negative_binomial"]
+
+
+def _refuse(name: str, cause: str) -> NoReturn:
+    raise ValueError(
+        f"Modality {name!r} {cause}. For intensities or normalised counts, take logs, as with `sc.pp.log1p`. For "
+        "counts, also corrected ones from SoupX or alevin, pass likelihood='negative_binomial'. To fit the values as "
+        "they are, as suits ratings and copy numbers, pass likelihood='gaussian'."
+    )
+
+
+def _is_log2_of_counts(ranges: Ranges) -> bool:
+    """Recognise `log2(1 + count)`, which is a whole number for the commonest counts, by the features' maxima."""
+    maxima = ranges.maximum[(ranges.maximum % 1 > 0) & (ranges.maximum < LARGEST_EXACT_LOG2)]
+    counts = 2**maxima
+    return len(maxima) > 1 and np.allclose(counts, np.rint(counts), rtol=1e-6)
+
+
+def _is_steadier_than_counts(ranges: Ranges) -> bool:
+    """Compare variances with means. Counting alone makes them equal, and depth and biology only add variance."""
+    mean, variance, _ = ranges.shape(ranges.count)
+    n_free = np.maximum(ranges.count - 1, 1)
+    total_variance = (variance * ranges.count / n_free).sum()
+    standard_error = np.sqrt((2 * mean**2 / n_free).sum())
+    return bool(total_variance < min(STEADY_RATIO * mean.sum(), mean.sum() - MANY_ERRORS * standard_error))
+
+
+def _doubt_about_counts(ranges: Ranges) -> str | None:
+    """Say what these values have that counts don't, if anything."""
+    mean, variance, skewness = ranges.shape(ranges.count)
+    if np.median(ranges.total / ranges.non_zero) > LARGEST_TYPICAL_COUNT:
+        return "they are too large"
+    if not ranges.nearly_whole:
+        return f"{1 - ranges.whole_share:.0%} of the values that aren't zero are fractions"
+
+    # However its mean varies between cells, a count is zero at least as often as a Poisson count is.
+    fewest_zeros = ranges.count @ np.exp(-mean)
+    n_zeros = (ranges.count - ranges.non_zero).sum()
+    if n_zeros < fewest_zeros / 2 - MANY_EXPECTED:
+        return "too few of them are zero"
+
+    ceiling = ranges.maximum.max()
+    n_at_ceiling = np.count_nonzero(ranges.maximum == ceiling)
+    if n_at_ceiling > max(SHARED_CEILING * len(mean), 1):
+        size = mean**2 / np.maximum(variance - mean, 1e-6 * mean)
+        chance_above = special.betainc(ceiling + 1, size, mean / (mean + size))
+        if ranges.count @ chance_above > MANY_EXPECTED:
+            return f"they stop at {ceiling:g}, as a scale does"
+
+    variation = np.sqrt(variance) / mean
+    count_skewness = np.mean(variation * (2 - mean / np.maximum(variance, mean)))
+    least_skewness = min(count_skewness / 3, count_skewness - MANY_ERRORS * np.sqrt(6 / ranges.count.sum()))
+    if variation.mean() < NARROW_VARIATION and skewness.mean() < least_skewness:
+        return "they lie symmetrically around their means"
+    return None
+
+
+def _is_too_skewed(ranges: Ranges) -> bool:
+    """Judge by the shape of each feature's non-zero values, which no change of units alters."""
+    judged = ranges.take(np.flatnonzero(ranges.non_zero >= FEWEST_JUDGED_VALUES))
+    is_dense = ranges.non_zero.sum() > DENSEST_SPARSE * ranges.count.sum()
+    # Dense logs and proportions are often skewed too, as for the markers of rare cells.
+    may_be_logs = is_dense and ranges.maximum.max() <= LARGEST_LOG
+    if may_be_logs or len(judged.count) < FEWEST_JUDGED_FEATURES:
+        return False
+    limit = DENSE_LIMIT if is_dense else SPARSE_LIMIT
+    mean, variance, skewness = judged.shape(judged.non_zero)
+    is_skewed = (skewness > limit.skewness) & (np.sqrt(variance) > HIGH_VARIATION * mean)
+    return bool(np.average(is_skewed, weights=judged.non_zero) > limit.share)
