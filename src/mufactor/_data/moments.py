@@ -145,8 +145,9 @@ def _survey(empty_row: np.ndarray | None, block: Block, cells: np.ndarray) -> Su
     has_nan = ranges.count.min() < len(cells)
     n_nan = _row_counts(matrix, np.isnan(values)) if has_nan else np.zeros(len(cells))
     all_nan = n_nan == matrix.shape[1]
-    n_non_zero = _row_counts(matrix, values != 0) - n_nan
-    all_zero = (n_non_zero == 0) & ~all_nan
+    all_zero = np.zeros(len(cells), dtype=bool)
+    if ranges.non_zero.max() < len(cells):
+        all_zero = (_row_counts(matrix, values != 0) == n_nan) & ~all_nan
 
     lowest = ranges.minimum if empty_row is None else empty_row
     all_lowest = np.arange(0)
