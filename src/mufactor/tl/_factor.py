@@ -67,7 +67,8 @@ def factor(
     likelihood
         `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"`, `"cloglog"` or a
         :class:`~mufactor.Censored`, or one for each modality. `"auto"` takes counts as negative binomial, 0/1 as
-        `"cloglog"` if they have size factors or over 250 features and otherwise as Bernoulli, and the rest as Gaussian.
+        `"cloglog"` or Bernoulli, and the rest as Gaussian. It refuses values that could be of two kinds: see
+        :doc:`/inputs`.
     size_factor_key
         An `obs` column of size factors for counts and binary data, one for each modality, or `False` for none.
         By default, each cell's total before masking, weighted so that no few features decide it, or a geometric mean
