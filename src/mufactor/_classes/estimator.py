@@ -9,7 +9,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._data.inputs import cell_labels
 from .._util.estimators import refitting
+from .._util.labelled import by_cell
 from .cells import Cells
 from .fit import Annotations, ClassFit, ClassOptions, fit_classes
 from .mixture import expected_offsets
@@ -88,7 +90,7 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         options = ClassOptions(**self.get_params())
         with refitting(self) as model:
             values = validate_data(model, X, dtype=np.float64, ensure_min_samples=2)
-            model.fit_, _ = fit_classes(values, Annotations(**annotations), options)
+            model.fit_, _ = fit_classes(values, _in_order(X, annotations), options)
         return self
 
     def fit_predict(self, X: Any, y: Any = None, **annotations: Any) -> np.ndarray:
@@ -194,4 +196,8 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _infer(self, X: Any, annotations: dict[str, Any]) -> tuple[ClassFit, Cells]:
         fitted = self._fitted
         values = validate_data(self, X, dtype=np.float64, reset=False)
-        return fitted.infer(values, Annotations(**annotations), reuse=True)
+        return fitted.infer(values, _in_order(X, annotations), reuse=True)
+
+
+def _in_order(X: Any, annotations: dict[str, Any]) -> Annotations:
+    return Annotations(**by_cell(annotations, cell_labels(X)))

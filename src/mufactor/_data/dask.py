@@ -110,7 +110,7 @@ def _take_strip(chunks: list[Any], rows: _Opaque) -> Any:
     taken = []
     for chunk in chunks:
         by_rows = chunk.tocsr() if sparse.issparse(chunk) else chunk
-        taken.append(matrices.take_rows(by_rows, rows.value))
+        taken.append(matrices.unmasked(matrices.take_rows(by_rows, rows.value)))
     return matrices.stack(taken, axis=1)
 
 

@@ -11,10 +11,24 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils import check_array
 
+from .._util.labelled import rows_of_cells
 from .source import Source
+from .strips import by_rows, is_stored_by_columns
 
 SINGLE = "X"
 """The name of the only modality of a plain matrix."""
+
+
+@dataclass(frozen=True)
+class SomeColumns:
+    """Stands for some of a matrix's columns, such as one assay's, without copying them."""
+
+    whole: Any
+    columns: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.whole.shape[0], len(self.columns)
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,11 @@ class Aligned:
     """Whether empty cells are already marked in `rows`."""
 
     def source(self, columns: np.ndarray) -> Source:
-        return Source(self.matrix, self.rows).with_columns(columns)
+        matrix = self.matrix
+        if isinstance(matrix, SomeColumns):
+            columns = np.where(columns >= 0, matrix.columns[columns], -1)
+            matrix = matrix.whole
+        return Source(matrix, self.rows).with_columns(columns)
 
     def without_cells(self, cells: np.ndarray) -> Aligned:
         rows = self.rows.copy()
@@ -49,42 +67,54 @@ def is_lazy(matrix: Any) -> bool:
     return hasattr(matrix, "chunks") or hasattr(matrix, "to_memory")
 
 
-def align(X: Any) -> dict[str, Aligned]:
-    """Wrap each modality, in the order given."""
-    given = X if isinstance(X, Mapping) else {SINGLE: X}
-    inputs = {str(name): _align(name, matrix) for name, matrix in given.items()}
+def cell_labels(X: Any) -> pd.Index | None:
+    """Name the cells as the first DataFrame does, if there is one."""
+    matrices = X.values() if is_mapping(X) else [X]
+    return next((matrix.index for matrix in matrices if isinstance(matrix, pd.DataFrame)), None)
 
-    row_counts = {len(aligned.rows) for aligned in inputs.values()}
+
+def is_mapping(X: Any) -> bool:
+    # SciPy's dictionary-of-keys matrix is a mapping too.
+    return isinstance(X, Mapping) and not sparse.issparse(X)
+
+
+def align(X: Any) -> dict[str, Aligned]:
+    """Wrap each modality, in the order given. The rows of DataFrames are matched with those of the first."""
+    given = X if is_mapping(X) else {SINGLE: X}
+    row_counts = {np.shape(matrix)[:1] for matrix in given.values()}
     if len(row_counts) != 1:
         raise ValueError(
-            f"Every modality needs a row for each cell, but the row counts are {sorted(row_counts)}. "
+            f"Every modality needs a row for each cell, but the row counts are {sorted(map(sum, row_counts))}. "
             "Fill a cell's row with NaN where it lacks a modality."
         )
-    indexes = [matrix.index for matrix in given.values() if isinstance(matrix, pd.DataFrame)]
-    if not all(index.equals(indexes[0]) for index in indexes[1:]):
-        raise ValueError("The modalities' rows are labelled differently. Reindex them to the same cells, in one order.")
-    return inputs
+    cells = cell_labels(given)
+    return {str(name): _wrap(name, matrix, cells) for name, matrix in given.items()}
 
 
-def _align(name: Any, given: Any) -> Aligned:
-    """Check one modality, and bring it into a form whose rows can be read."""
-    aligned = given if isinstance(given, Aligned) else _wrap(name, given)
-    matrix = aligned.matrix
+def readable(name: Any, matrix: Any) -> Any:
+    """Check one modality's matrix, and bring it into a form whose rows can be read."""
     if len(matrix.shape) != 2 or np.dtype(matrix.dtype).kind not in "biuf":
         raise ValueError(f"Modality {name!r} isn't a matrix of real numbers: {matrix.shape}, {matrix.dtype}.")
-    if hasattr(matrix, "to_memory") and matrix.format == "csc":
-        matrix = matrix.to_memory()  # Rows can't be streamed from a file of columns.
-    if sparse.issparse(matrix):
-        matrix = matrix.tocsr()
-    return replace(aligned, matrix=matrix)
+    if is_stored_by_columns(matrix):
+        return by_rows(matrix)
+    return matrix.tocsr() if sparse.issparse(matrix) else matrix
 
 
-def _wrap(name: Any, matrix: Any) -> Aligned:
-    """Take a bare matrix to have a row for each cell, in order."""
-    names = matrix.columns.astype(str).to_numpy(dtype=object) if isinstance(matrix, pd.DataFrame) else None
-    if not is_lazy(matrix):
-        matrix = check_array(matrix, accept_sparse="csr", ensure_all_finite=False, input_name=str(name))
-    return Aligned(matrix, rows=np.arange(matrix.shape[0]), names=names)
+def as_array(name: Any, matrix: Any) -> Any:
+    """Convert a table or a list, as scikit-learn does. That would load a lazy matrix, and drop a mask."""
+    if is_lazy(matrix) or np.ma.isMaskedArray(matrix):
+        return matrix
+    return check_array(matrix, accept_sparse="csr", ensure_all_finite=False, input_name=str(name))
+
+
+def _wrap(name: Any, given: Any, cells: pd.Index | None) -> Aligned:
+    names = None
+    rows = None
+    if isinstance(given, pd.DataFrame):
+        names = given.columns.astype(str).to_numpy(dtype=object)
+        rows = rows_of_cells(given.index, cells, f"Modality {name!r}")
+    matrix = readable(name, as_array(name, given))
+    return Aligned(matrix, rows=np.arange(matrix.shape[0]) if rows is None else rows, names=names)
 
 
 @dataclass(frozen=True)

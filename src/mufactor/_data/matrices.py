@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from .._util.grouping import tiles
+from .._util.subsample import pick
 from . import kernels
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
@@ -16,6 +17,8 @@ Matrix: TypeAlias = np.ndarray | sparse.csr_array
 TILE_ENTRIES = 2**17
 """How much of a dense matrix is converted to float64 at a time."""
 VECTOR_BYTES = 32
+N_PROBED_ROWS = 5
+CLOSE_TO_CENTER = 1e-3
 LARGEST_OVERREAD = 4
 """A file is read in one piece if that takes at most this many times the wanted rows."""
 
@@ -59,15 +62,14 @@ def row_range(matrix: Any, first: int, last: int) -> Any:
 def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
     """Take columns, as a C-ordered array or a CSR array without duplicates, of floats. The input is left alone.
 
-    A column of -1 is filled with zeros.
+    A column of -1 is filled with zeros, and a masked entry with NaN.
     """
     if columns is not None and (columns < 0).any():
         present = columns >= 0
         return _widened(tidy(matrix, columns[present]), present)
-    is_short_float = matrix.dtype.kind == "f" and matrix.dtype.itemsize <= 4
-    dtype = np.float32 if is_short_float else np.float64
+    dtype = _float_type(matrix)
     if not sparse.issparse(matrix):
-        matrix = np.asarray(matrix)
+        matrix = np.asarray(unmasked(matrix))
         if columns is not None:
             matrix = np.take(matrix, columns, axis=1)
         return np.ascontiguousarray(matrix, dtype=dtype)
@@ -79,6 +81,22 @@ def tidy(matrix: Any, columns: np.ndarray | None) -> Matrix:
         matrix.sum_duplicates()
     matrix.data = matrix.data.astype(dtype, copy=False)
     return matrix
+
+
+def unmasked(values: Any) -> Any:
+    """Put NaN for the masked entries of a masked array. Anything else is left alone."""
+    return np.ma.filled(values.astype(_float_type(values)), np.nan) if np.ma.isMaskedArray(values) else values
+
+
+def with_single_digits(values: np.ndarray) -> np.ndarray:
+    """Round to the digits of single precision, but keep the range of double."""
+    digits, exponent = np.frexp(values)
+    return np.ldexp(digits.astype(np.float32).astype(np.float64), exponent)
+
+
+def _float_type(values: Any) -> type:
+    is_short_float = values.dtype.kind == "f" and values.dtype.itemsize <= 4
+    return np.float32 if is_short_float else np.float64
 
 
 def _sparse_columns(matrix: sparse.csr_array, columns: np.ndarray) -> sparse.csr_array:
@@ -206,4 +224,11 @@ def centred_sums(matrix: Matrix, groups: np.ndarray, center: np.ndarray) -> tupl
     # The kernel sees no zeros of a sparse matrix, so its sums are centred afterwards.
     sums, squares = kernels.group_sums(data, indices, indptr, group_of_row, len(present), np.zeros_like(center))
     squares += center * (len(groups) * center - 2 * sums.sum(axis=0))
-    return present, sums - sizes[:, None] * center, squares
+    sums -= sizes[:, None] * center
+    # That loses all digits of a column that stays close to a large centre. It has hardly any zeros, so it can be dense.
+    probes = matrix[pick(np.arange(len(groups)), N_PROBED_ROWS, rng=None)].toarray()
+    is_close = np.abs(probes - center) < CLOSE_TO_CENTER * np.abs(center)
+    offset = np.flatnonzero(2 * is_close.sum(axis=0) > len(probes))
+    if len(offset):
+        _, sums[:, offset], squares[offset] = centred_sums(to_dense(tidy(matrix, offset)), groups, center[offset])
+    return present, sums, squares

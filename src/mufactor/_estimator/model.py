@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import validate_data
 
-from .._data.inputs import SINGLE, Aligned, Observations, align, is_lazy
+from .._data.inputs import SINGLE, Aligned, Observations, align, cell_labels, is_lazy, is_mapping
 from .._fit.fitting import plan_fit, run_fit
 from .._fit.generation import draw_cells, expected_values
 from .._fit.inference import infer, log_likelihood
@@ -20,7 +20,9 @@ from .._fit.result import FitResult
 from .._model.identification import IdentificationWarning
 from .._model.options import Options
 from .._posterior.cells import Posterior
+from .._prepare.features import with_settings_by_feature
 from .._util.estimators import refitting
+from .._util.labelled import by_cell
 from .._util.memory import require_memory
 from .._util.messages import warn
 from .attributes import FittedAttributes
@@ -32,8 +34,10 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     """Factor analysis of several modalities, with random effects of donors and samples.
 
     `X` is a matrix of cells × features, or a mapping from modality to such a matrix. A matrix may be dense,
-    sparse, a DataFrame, on disk or a Dask array. A row of NaN means that the cell lacks that modality.
-    Methods that take `X` also take, for each cell:
+    sparse, a DataFrame, on disk or a Dask array. Masked entries count as NaN, and a row of NaN means that the
+    cell lacks that modality.
+
+    Methods that take `X` also take these for each cell, and match their labels with a DataFrame's:
 
     - `groups`: its donor;
     - `samples`: its sample within the donor;
@@ -159,14 +163,14 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         Donors and samples that `fit` saw keep their fitted effects, and those of new ones are inferred.
         A modality may be left out, and a feature may be all NaN.
         """
-        posterior = infer(self._result, Observations(self._match(X), groups, samples, obs, size_factors))
+        posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
         return posterior.scores[:, : self.n_components_]
 
     def score_variances(
         self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
     ) -> np.ndarray:
         """Find the posterior variances of `transform`'s scores, given the fitted parameters."""
-        posterior = infer(self._result, Observations(self._match(X), groups, samples, obs, size_factors))
+        posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
         return posterior.variances(self.n_components_)
 
     def score(
@@ -181,7 +185,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     ) -> float:
         """Find the log-likelihood per cell, or its bound, with all donor and sample effects integrated out."""
         fit = self._result
-        observations = Observations(self._match(X), groups, samples, obs, size_factors)
+        observations = _observations(X, self._match(X), groups, samples, obs, size_factors)
         return float(log_likelihood(fit, observations) / observations.n_cells)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
@@ -251,8 +255,10 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         parameters = self.get_params(deep=False)
         options = Options(n_factors=parameters.pop("n_components"), rng=parameters.pop("random_state"), **parameters)
         with refitting(self) as model:
-            modalities = align(X if _is_mapping(X) else model._validated(X, reset=True))
-            plan = plan_fit(Observations(modalities, groups, samples, obs, size_factors), options)
+            modalities = align(X if is_mapping(X) else model._validated(X, reset=True))
+            names = {name: aligned.names for name, aligned in modalities.items()}
+            options = replace(options, likelihood=with_settings_by_feature(options.likelihood, names))
+            plan = plan_fit(_observations(X, modalities, groups, samples, obs, size_factors), options)
             if plan.objection:
                 warn(plan.objection, IdentificationWarning)
             model.fit_, posterior = run_fit(plan)
@@ -261,7 +267,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
 
     def _match(self, X: Any) -> dict[str, Aligned]:
         """Say which of the fitted modalities `X` holds."""
-        if _is_mapping(X):
+        if is_mapping(X):
             return align(X)
         name, *others = self._result.modality_names
         if isinstance(X, pd.DataFrame) and not hasattr(self, "feature_names_in_") and not others:
@@ -280,7 +286,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         checked = validate_data(
             self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=2 if reset else 1
         )
-        return {SINGLE: X if isinstance(X, pd.DataFrame) else checked}
+        return {SINGLE: X if isinstance(X, pd.DataFrame | np.ma.MaskedArray) else checked}
 
 
 def estimator_of(fit: FitResult) -> FactorModel:
@@ -294,6 +300,9 @@ def estimator_of(fit: FitResult) -> FactorModel:
     return model
 
 
-def _is_mapping(X: Any) -> bool:
-    # SciPy's dictionary-of-keys matrix is a mapping too.
-    return isinstance(X, Mapping) and not sparse.issparse(X)
+def _observations(
+    X: Any, modalities: dict[str, Aligned], groups: Any, samples: Any, obs: Any, size_factors: Any
+) -> Observations:
+    """Join the matrices with what is given for each cell, in the order of `X`."""
+    given = by_cell({"groups": groups, "samples": samples, "obs": obs, "size_factors": size_factors}, cell_labels(X))
+    return Observations(modalities, given["groups"], given["samples"], given["obs"], given["size_factors"])

@@ -72,9 +72,21 @@ def _as_sets(programs: Any) -> dict[str, list[FeatureName]]:
         return {}
     if isinstance(programs, pd.DataFrame) and {"source", "target"} <= set(programs):
         programs = {name: rows["target"] for name, rows in programs.groupby("source", sort=False, observed=True)}
+    if isinstance(programs, pd.Series):
+        programs = programs.to_dict()
     if not isinstance(programs, Mapping) or any(isinstance(features, str) for features in programs.values()):
         raise ValueError("`programs` must map names to lists of features, or be a table with 'source' and 'target'.")
-    return {str(name): [_plain(feature) for feature in features] for name, features in programs.items()}
+    return {str(name): [_plain(feature) for feature in _members(features)] for name, features in programs.items()}
+
+
+def _members(features: Iterable[Any]) -> Iterable[Any]:
+    """Read flags as the features that they mark, and a Series of weights as those whose weight isn't zero."""
+    if isinstance(features, pd.Series) and features.dtype.kind in "biuf":
+        lists_positions = features.dtype.kind in "iu" and features.index.dtype.kind in "iu"
+        return features if lists_positions else features.index[features.to_numpy(dtype=float, na_value=0) != 0]
+    if isinstance(features, np.ndarray) and features.dtype.kind == "b":
+        return np.flatnonzero(features)
+    return features
 
 
 def _as_pairs(links: Iterable[Any] | None) -> list[list[FeatureName]]:

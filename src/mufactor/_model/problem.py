@@ -18,6 +18,8 @@ from .levels import Hierarchy
 
 LARGEST_SINGLE_CENTER = 100
 """In standard deviations."""
+LARGEST_SINGLE_SCALE = 1e15
+"""Its square, and that of its inverse, still fit in single precision."""
 
 
 class Modality(NamedTuple):
@@ -56,7 +58,8 @@ class Modality(NamedTuple):
     @property
     def suits_single_precision(self) -> bool:
         """Whether products with the values can be centred afterwards, and keep enough digits."""
-        return bool((np.abs(self.center) < LARGEST_SINGLE_CENTER * self.scale).all())
+        is_in_range = (self.scale < LARGEST_SINGLE_SCALE) & (self.scale > 1 / LARGEST_SINGLE_SCALE)
+        return bool((is_in_range & (np.abs(self.center) < LARGEST_SINGLE_CENTER * self.scale)).all())
 
     def times(self, matrix: matrices.Matrix, weights: np.ndarray) -> np.ndarray:
         """Multiply the standardised values by `weights`, without densifying them. Absent features need zero weights.

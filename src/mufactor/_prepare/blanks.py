@@ -35,6 +35,9 @@ NEAR_SHARE = 0.1
 FEWEST_NEAR_ROWS = 1 / 3
 """For each row at the floor. With fewer, those rows are no tail of the others."""
 
+LARGEST_VALUE = 1e100
+"""Its cube is still finite."""
+
 
 class Blanks(NamedTuple):
     """Which rows, beside those of NaN, mean that a cell lacks the modality."""
@@ -55,7 +58,7 @@ class Rows:
         self.ranges = self._found.ranges
         self.all_nan = np.concatenate(self._found.all_nan)
         self.all_zero = np.concatenate(self._found.all_zero)
-        self._refuse_infinite()
+        self._refuse_extreme()
 
     @property
     def has_few_detections(self) -> bool:
@@ -151,10 +154,16 @@ class Rows:
                 equal.append(cells)
         return np.concatenate(equal)
 
-    def _refuse_infinite(self) -> None:
-        infinite = self.columns[np.isneginf(self.ranges.minimum) | np.isposinf(self.ranges.maximum)]
-        if len(infinite):
-            features = infinite if self.aligned.names is None else self.aligned.names[infinite]
-            raise ValueError(
-                f"Modality {self.name!r} has infinite values, in {listing(features)}. Set them to NaN, or use log1p."
-            )
+    def _refuse_extreme(self) -> None:
+        ranges = self.ranges
+        size = np.where(ranges.count > 0, np.maximum(np.abs(ranges.minimum), np.abs(ranges.maximum)), 0)
+        is_extreme = (size > LARGEST_VALUE) | ((size > 0) & (size < 1 / LARGEST_VALUE))
+        faults = [
+            (np.isinf(size), "infinite values", "Set them to NaN, or use log1p."),
+            (is_extreme, "values too large or too small to compute with", "Change their units, or set them to NaN."),
+        ]
+        for is_faulty, fault, remedy in faults:
+            if is_faulty.any():
+                columns = self.columns[is_faulty]
+                features = columns if self.aligned.names is None else self.aligned.names[columns]
+                raise ValueError(f"Modality {self.name!r} has {fault}, in {listing(features)}. {remedy}")

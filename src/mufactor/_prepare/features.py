@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .._model.families import Likelihood
 from .._model.options import FeatureName
-from .._util.labels import as_names, match
+from .._util.labelled import by_feature
+from .._util.labels import as_names, by_modality, match
 from .._util.messages import listing, unknown
 
 
@@ -153,6 +156,20 @@ class Features:
 def match_features(wanted: Iterable[str], available: Iterable[str], *modalities: str) -> np.ndarray:
     """Find each wanted name among the available ones, or -1, whether or not either has these modalities as prefix."""
     return match((_bare(name, *modalities) for name in wanted), (_bare(name, *modalities) for name in available))
+
+
+def with_settings_by_feature(likelihood: Any, names: Mapping[str, np.ndarray | None]) -> Any:
+    """Put each labelled setting of a family, such as `Censored`'s limits, in the order of its modality's features."""
+    requests = by_modality(likelihood, list(names), "auto")
+    matched = {}
+    for modality, request in requests.items():
+        settings = vars(request) if isinstance(request, Likelihood) else {}
+        for key, values in settings.items():
+            if isinstance(values, pd.Series) and (features := names[modality]) is not None:
+                ordered = by_feature(values, features, f"`{key}` of modality {modality!r}")
+                request = replace(request, **{key: ordered.to_numpy(dtype=float, na_value=np.nan)})
+                matched[modality] = request
+    return requests | matched if matched else likelihood
 
 
 def _bare(name: str, *modalities: str) -> str:

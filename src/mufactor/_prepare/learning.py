@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._data.inputs import Aligned, Observations
+from .._data.matrices import with_single_digits
 from .._data.moments import Ranges, Spread, dense_rows
 from .._model.design import Design
 from .._model.families import Likelihood, Link
@@ -157,7 +158,7 @@ class _Draft:
         center = np.zeros(len(fitted))
         if self.is_standardised:
             # A centre that single precision can hold is subtracted without error.
-            center = input_mean[fitted].astype(np.float32).astype(np.float64)
+            center = with_single_digits(input_mean[fitted])
         has_settings = isinstance(self.request, Likelihood)
         return ModalitySchema(
             name=self.name,

@@ -115,7 +115,7 @@ class ReportSections:
         if len(names) > 1:
             yield self._figure(pl.factor_correlation, "Correlations between the scores.")
         yield self._figure(pl.covariate_association, "Factors against obs columns, one at a time. This is no test.")
-        if "X_umap" in self.stored.container.data.obsm:
+        if {"X_umap", "umap"} & set(self.stored.container.data.obsm):
             yield self._figure(pl.embedding, "The UMAP, coloured by the first factors.", factors=names[:MOST_PANELS])
         yield from self._each_result("uncertainty", self._stability)
 

@@ -13,8 +13,11 @@ from anndata import AnnData
 from mudata import MuData
 
 from .._data.inputs import SINGLE
+from .._store.keys import Keys
+from .._store.record import is_record
 from .._util.labels import as_categorical, match
 from .._util.messages import listing, unknown
+from .lazy import with_annotations
 
 Data: TypeAlias = AnnData | MuData
 
@@ -40,9 +43,12 @@ class Container:
             raise TypeError(
                 f"Expected an AnnData or a MuData, not {type(data).__name__}. For arrays, use `FactorModel`."
             )
-        self.data = data
         self.is_multimodal = isinstance(data, MuData)
-        self.modalities: dict[str, AnnData] = dict(data.mod) if self.is_multimodal else {SINGLE: data}
+        self.original = data
+        """The user's object, which is written to. It differs from `data` only if it was read lazily."""
+        parts = data.mod if self.is_multimodal else {SINGLE: data}
+        self.modalities: dict[str, AnnData] = {name: with_annotations(part) for name, part in parts.items()}
+        self.data = data if self.is_multimodal else self.modalities[SINGLE]
         if self.is_multimodal and data.axis == 1:
             raise ValueError("This MuData has axis=1: its parts hold different cells. Join them with `anndata.concat`.")
         nested = [name for name, modality in self.modalities.items() if isinstance(modality, MuData)]
@@ -161,12 +167,15 @@ class Container:
         return pd.concat([table, self.table(of_one_modality)], axis=1)
 
     def embeddings(self) -> dict[str, np.ndarray]:
-        """Copy the object's own `obsm` arrays whose names start with `X_`, in the order of `cells`."""
-        arrays = {}
-        for name, values in self.data.obsm.items():
-            if name.startswith("X_") and isinstance(values, np.ndarray):
-                arrays[name] = np.asarray(values)[self.table_rows]
-        return arrays
+        """Copy the object's own embeddings, in the order of `cells`."""
+        return {name: np.asarray(self.data.obsm[name])[self.table_rows] for name in self.embedding_names(None)}
+
+    def embedding_names(self, modality: str | None) -> list[str]:
+        """Name a part's dense `obsm` entries of numbers, but for those that fits keep beside their scores."""
+        part = self.part(modality)
+        fits = [name for name, entry in part.uns.items() if is_record(entry)]
+        kept_by_fits = {name for key in fits for name in Keys(key).beside_scores()}
+        return [name for name, values in part.obsm.items() if name not in kept_by_fits and _holds_coordinates(values)]
 
     def column_names(self) -> list[str]:
         """Name the columns that `column` can find."""
@@ -179,23 +188,31 @@ class Container:
         """Yield each version of a column. A key such as `"rna:batch"` means that modality's `batch`."""
         prefix, _, bare = str(key).partition(":")
         if self.is_multimodal and prefix in self.modalities and bare in self.modalities[prefix].obs:
-            yield _ColumnCopy(prefix, _take(self.modalities[prefix].obs[bare], self.rows(prefix)))
+            yield _ColumnCopy(prefix, take_values(self.modalities[prefix].obs[bare], self.rows(prefix)))
         elif key in self.data.obs:
-            yield _ColumnCopy(None, _take(self.data.obs[key], self.table_rows))
+            yield _ColumnCopy(None, take_values(self.data.obs[key], self.table_rows))
         if not self.is_multimodal:
             return
         for name, modality in self.modalities.items():
             if key in modality.obs:
-                yield _ColumnCopy(name, _take(modality.obs[key], self.rows(name)))
+                yield _ColumnCopy(name, take_values(modality.obs[key], self.rows(name)))
             elif f"{name}:{key}" in self.data.obs:
-                yield _ColumnCopy(name, _take(self.data.obs[f"{name}:{key}"], self.table_rows))
+                yield _ColumnCopy(name, take_values(self.data.obs[f"{name}:{key}"], self.table_rows))
+
+
+def _holds_coordinates(values: Any) -> bool:
+    if isinstance(values, pd.DataFrame):
+        return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in values.dtypes)
+    # A Dask array says in `_meta` what its chunks are.
+    is_dense = isinstance(getattr(values, "_meta", values), np.ndarray)
+    return is_dense and values.dtype.kind in "iuf"
 
 
 def _joined(indexes: list[pd.Index]) -> pd.Index:
     return indexes[0].append(indexes[1:])
 
 
-def _take(values: pd.Series, rows: np.ndarray) -> pd.Series:
+def take_values(values: pd.Series, rows: np.ndarray) -> pd.Series:
     """Take some rows, with a missing value for -1."""
     return pd.Series(values.array.take(rows, allow_fill=True))
 

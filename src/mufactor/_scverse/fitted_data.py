@@ -10,8 +10,10 @@ from .._posterior.cells import Posterior
 from .._prepare.schema import ModalitySchema
 from .._util.messages import listing
 from .._util.subsample import pick
+from .assays import Assay
 from .provenance import stale
-from .reading import read_modality
+from .reading import MatrixReader
+from .slots import raw_columns_by_name
 from .stored import Stored
 
 SPOT_CHECK = 64
@@ -22,6 +24,7 @@ class FittedData:
 
     def __init__(self, stored: Stored) -> None:
         self.stored = stored
+        self._reader = MatrixReader()
         fit = stored.fit
         modalities = {}
         size_factors = {}
@@ -61,19 +64,36 @@ class FittedData:
         object_name = stored.origin.modalities[schema.name]
         if object_name not in stored.places:
             raise self._stale(f"modality {schema.name!r} was removed, rebuilt or fitted on its own")
-        places = stored.places[object_name]
-        columns = np.full(len(stored.fit.features.input_names), -1)
-        columns[places[places >= 0]] = np.flatnonzero(places >= 0)
-        columns = columns[stored.fit.features.inputs_of(schema.name)]
+        use_raw = schema.name in stored.origin.from_raw
+        find_columns = self._columns_of_raw if use_raw else self._columns_of_var
+        columns = find_columns(schema.name, object_name)
         gone = schema.fitted[columns[schema.fitted] < 0]
         if len(gone) == len(schema.fitted) or (len(gone) and not stored.is_projection):
             raise self._stale(f"fitted features are gone, such as {listing(schema.names[gone], 3)}")
         layer = stored.origin.layer.get(schema.name)
-        aligned = read_modality(stored.container, object_name, layer, columns=columns, screened=True)
+        assay = Assay.whole(stored.container, object_name, use_raw)
+        aligned = self._reader.read(assay, layer, columns=columns, screened=True)
         if n_removed := np.count_nonzero(observed & (aligned.rows < 0)):
             raise self._stale(f"{n_removed} cells were removed from modality {schema.name!r} and not from the others")
         stored.provenance.check_values(schema.name, aligned)
         return aligned.without_cells(np.flatnonzero(~observed))
+
+    def _columns_of_var(self, name: str, object_name: str) -> np.ndarray:
+        """Find the column of each of a modality's input features, or -1."""
+        features = self.stored.fit.features
+        places = self.stored.places[object_name]
+        columns = np.full(len(features.input_names), -1)
+        columns[places[places >= 0]] = np.flatnonzero(places >= 0)
+        return columns[features.inputs_of(name)]
+
+    def _columns_of_raw(self, name: str, object_name: str) -> np.ndarray:
+        adata = self.stored.container.modality(object_name)
+        if adata.raw is None:
+            raise self._stale(f"modality {name!r} was read from `.raw`, which is gone")
+        if name not in self.stored.origin.raw_columns:
+            return raw_columns_by_name(self.stored.fit, name, adata)
+        columns = np.array(self.stored.origin.raw_columns[name])
+        return np.where(columns < adata.raw.n_vars, columns, -1)
 
     def _stale(self, cause: str) -> ValueError:
         return ValueError(stale(self.stored.keys, cause))

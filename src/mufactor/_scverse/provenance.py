@@ -39,6 +39,9 @@ class Provenance(Protocol):
     def check_values(self, modality: str, aligned: Aligned) -> None:
         """Check a modality's matrix."""
 
+    def value_hashes(self, modality: str) -> np.ndarray:
+        """Give the hashes of the fitted cells' values in a modality, where they are known."""
+
 
 class Fingerprinted:
     """Compares hashes with those that each cell carries. Edited slots are refused on construction."""
@@ -83,6 +86,11 @@ class Fingerprinted:
         if n_changed := self._n_changed(f"values {modality}", hashes, aligned.rows >= 0):
             cause = f"{n_changed} cells have other values in modality {modality!r}, as after normalising or scaling"
             raise ValueError(stale(self.keys, cause))
+
+    def value_hashes(self, modality: str) -> np.ndarray:
+        if f"values {modality}" not in self.record.fingerprint_columns:
+            return np.zeros(0, dtype=np.uint32)
+        return self._stored(f"values {modality}")[self._is_ours]
 
     def _read_fingerprint(self) -> None:
         stored = np.asarray(self.container.data.obsm[self.keys.fingerprint])
@@ -149,6 +157,9 @@ class Unfingerprinted:
     def check_values(self, modality: str, aligned: Aligned) -> None:
         pass
 
+    def value_hashes(self, modality: str) -> np.ndarray:
+        return np.zeros(0, dtype=np.uint32)
+
     @cached_property
     def _fault_of_cells(self) -> str | None:
         scores = read_obsm(self.container, self.keys.scores)
@@ -187,7 +198,8 @@ def check_feature_slots(container: Container, keys: Keys, record: Record, places
     """Refuse a copy of the model in `var` or `varm` that no longer agrees with it."""
     parts: dict[str | None, np.ndarray] = dict(places.items())
     # A MuData's rows for other modalities may have been pulled from fits of their own.
-    if container.is_multimodal and len(places) == len(record.origin.modalities) and keys.index in container.data.var:
+    has_all = places.keys() == set(record.origin.modalities.values())
+    if container.is_multimodal and has_all and keys.index in container.data.var:
         fitted_rows = np.concatenate([container.var_rows(name) for name in places])
         is_fitted = np.isin(np.arange(len(container.data.var)), fitted_rows)
         parts[None] = np.where(is_fitted, read_places(container.data, keys), -1)

@@ -1,188 +1,241 @@
-"""Match a query with a fit, and notice one whose different preprocessing would give plausible wrong scores."""
+"""Notice a query whose different preprocessing would give plausible wrong scores.
+
+The rules look at traces that preprocessing leaves, and not at where the cells lie: they may be of any type.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 
 import numpy as np
 
-from .._data import matrices
-from .._data.blocks import Blocks
-from .._data.inputs import SINGLE, Aligned
-from .._data.source import Block
+from .._data.inputs import Aligned
+from .._data.normalisation import NO_LOG, NOT_NORMALISED, Probe
+from .._fit.result import FitResult
+from .._model.families import Link
 from .._model.problem import Problem
 from .._posterior.cells import Posterior
 from .._posterior.prediction import Prediction
-from .._prepare.features import Features, match_features
-from .._prepare.schema import Schema
-from .._util.messages import listing, logger, unknown
+from .._store.preparation import Preparation
 from .._util.subsample import pick
 from .container import Container
-from .reading import check_var_column, feature_names
+from .provenance import read_obsm
+from .slots import hash_values
 from .stored import Stored
 
-LARGEST_DEPTH_RATIO = 1.25
-LARGEST_RESIDUAL = 5.0
-FEWEST_CELLS_FOR_KIND = 10
-"""Fewer cells can look like another kind of values by chance."""
+FEWEST_VALUES = 20
+"""Fewer can look like another kind of values by chance."""
+FEWEST_VALUES_FOR_SIGNS = 200
+LARGEST_CHANGE_OF_WHOLE_SHARE = 0.9
+LARGEST_DEPTH_RATIO = 1.1
+ALL_COUNTS = 0.999
+"""Features that hold this share of `target_sum` are those over which the cells were normalised."""
+
+FLOOR_SHARE = 0.1
+"""A minimum that this share of the cells have is a floor, as zero counts are."""
+FEWEST_AT_FLOOR = 5
+FLOOR_TOLERANCE = 0.01
+"""In standard deviations."""
+MOST_BELOW_FLOOR = 0.1
+"""Of the features that have one."""
+
+MOMENT_TOLERANCE = 0.01
+"""In standard errors. A mean comes this close to zero by chance in under 1% of features."""
+MOST_STANDARDISED = 0.25
+FEWEST_FEATURES = 5
+
 N_CELLS_FOR_RESIDUALS = 64
-N_CELLS_FOR_SUMS = 16
-FEWEST_CELLS_FOR_SUMS = 3
-SUM_TOLERANCE = 1e-3
-"""How far the totals of normalised cells may differ, relative to their size."""
-LARGEST_SUM = 1e9
-"""A larger total comes from values that aren't logarithms."""
-LARGEST_LOG = 50
-"""Values are cut off here, so that `expm1` can't overflow."""
-_REMEDY = "Preprocess the query as the reference was, or pass `check_values=False` if it is."
+LARGEST_RESIDUAL = 5.0
+LARGEST_MEAN_SHIFT = 0.1
+"""Between the scores that the same cells have in the reference and in the query."""
 
 
-class Match(NamedTuple):
-    """Where one of the model's modalities is in the query."""
-
-    modality: str
-    columns: np.ndarray
-    """The query's column for each input feature, or -1."""
-    share: float
-    """Of the fitted features that it has."""
-
-
-def match_query(reference: Stored, query: Container, chosen: str | None, gene_symbols: str | None) -> dict[str, Match]:
-    """Find the model's modalities and features in a query. `chosen` names the modality that an AnnData stands for."""
-    check_var_column(query, gene_symbols)
-    fit = reference.fit
-    matcher = _Matcher(
-        schema=fit.schema,
-        namings=[reference.features(), fit.features],
-        query=query,
-        gene_symbols=gene_symbols,
-    )
-    common = [name for name in fit.modality_names if query.is_multimodal and name in query.modalities]
-    matched = {name: matcher.match(name, name) for name in common}
-    if not matched:
-        matched = _only_modality(matcher, chosen)
-    for name, found in matched.items():
-        n_fitted = len(matcher.fitted_columns(name))
-        logger.info("%s: the query has %d of %d fitted features.", name, round(found.share * n_fitted), n_fitted)
-    return matched
+def learn_preparations(fit: FitResult, inputs: Mapping[str, Aligned], problem: Problem) -> list[Preparation]:
+    """Describe each fitted modality, from its ranges and a few of its cells."""
+    preparations = []
+    for schema, modality in zip(fit.schema.modalities, problem.modalities, strict=True):
+        ranges = modality.ranges
+        assert ranges is not None
+        preparation = Preparation(ranges.whole_share)
+        if not ranges.nearly_whole and ranges.minimum.min() >= 0:
+            probe = Probe.sample(inputs[schema.name])
+            preparation = preparation._replace(log_base=probe.log_base, target_sum=probe.target_sum)
+            if 0 < probe.target_sum < NOT_NORMALISED:
+                shares = probe.unlogged(probe.log_base).mean(axis=0) / probe.target_sum
+                preparation = preparation._replace(shares=shares.astype(np.float32))
+        has_floor = ranges.at_minimum >= np.maximum(FLOOR_SHARE * ranges.count, FEWEST_AT_FLOOR)
+        # A family with settings has its own account of values past a limit.
+        if has_floor.any() and modality.family.link is Link.IDENTITY and not schema.settings:
+            preparation = preparation._replace(floors=np.where(has_floor, ranges.minimum, -np.inf))
+        preparations.append(preparation)
+    return preparations
 
 
-class _Matcher(NamedTuple):
-    """Finds the model's features in a query."""
-
-    schema: Schema
-    namings: list[Features]
-    """The reference's current names, which win a tie, and those from the time of the fit."""
-    query: Container
-    gene_symbols: str | None
-
-    def fitted_columns(self, name: str) -> np.ndarray:
-        """Find a modality's fitted features among its input features."""
-        return self.schema.modalities[self.schema.features.modality_index(name)].fitted
-
-    def match(self, name: str, query_name: str) -> Match:
-        """Match one of the model's modalities with one of the query's, by the naming that finds most."""
-        available = feature_names(self.query.modality(query_name), self.gene_symbols)
-        matches = []
-        for naming in self.namings:
-            wanted = naming.input_names[naming.inputs_of(name)]
-            columns = match_features(wanted, available, query_name, name)
-            is_found = columns[self.fitted_columns(name)] >= 0
-            matches.append(Match(modality=query_name, columns=columns, share=float(is_found.mean())))
-        return max(matches, key=lambda found: found.share)
-
-
-def _only_modality(matcher: _Matcher, chosen: str | None) -> dict[str, Match]:
-    """Pair one of the model's modalities with one of the query's, where only one side has names for them."""
-    names = matcher.schema.names
-    query = matcher.query
-    if query.is_multimodal and len(names) > 1:
-        raise ValueError(f"The query has none of the modalities {listing(names)}. Rename its own.")
-    choices = list(query.modalities) if query.is_multimodal else names
-    if chosen is not None:
-        if chosen not in choices:
-            raise KeyError(unknown("modality", chosen, choices))
-        choices = [chosen]
-
-    if query.is_multimodal:
-        matches = {choice: matcher.match(names[0], choice) for choice in choices}
-    else:
-        matches = {choice: matcher.match(choice, SINGLE) for choice in choices}
-    best = max(matches, key=lambda choice: matches[choice].share)
-    n_plausible = sum(found.share > matches[best].share / 2 for found in matches.values())
-    if n_plausible > 1:
-        raise ValueError("The features could belong to more than one modality. Say which with `modality=`.")
-    name = names[0] if query.is_multimodal else best
-    return {name: matches[best]}
-
-
-def target_sums(inputs: Mapping[str, Aligned]) -> dict[str, float]:
-    """Find the `target_sum` of each modality that is `log1p` of normalised counts, from a few of its cells."""
-    found = {}
-    for name, aligned in inputs.items():
-        cells = np.flatnonzero(aligned.rows >= 0)[:N_CELLS_FOR_SUMS]
-        if len(cells) < FEWEST_CELLS_FOR_SUMS:
+def check_query(reference: Stored, query: Container, inputs: Mapping[str, Aligned], posterior: Posterior) -> None:
+    """Refuse a query with traces of other preprocessing, unless its cells prove to be the reference's own."""
+    for index, name in enumerate(reference.fit.modality_names):
+        if not posterior.problem.observed[:, index].any():
             continue
-        source = aligned.source(np.arange(aligned.matrix.shape[1]))
-        totals = np.concatenate(Blocks([source], cells).total(_unlogged_totals))
-        totals = totals[totals > 0]
-        if len(totals) < FEWEST_CELLS_FOR_SUMS:
-            continue
-        if np.ptp(totals) < SUM_TOLERANCE * totals[0] and totals[0] < LARGEST_SUM:
-            found[name] = float(totals[0])
-    return found
-
-
-def check_query(
-    schema: Schema, fitted_sums: Mapping[str, float], inputs: Mapping[str, Aligned], posterior: Posterior
-) -> None:
-    """Refuse another kind of values, another `target_sum`, or values far outside what the model expects."""
-    _check_kinds(schema, posterior.problem)
-    _check_target_sums(fitted_sums, inputs)
-    _check_range(posterior)
-
-
-def _check_kinds(schema: Schema, problem: Problem) -> None:
-    fitted_kinds = {modality.name: modality.kind for modality in schema.modalities}
-    for modality, observed in zip(problem.modalities, problem.observed.T, strict=True):
-        if observed.sum() >= FEWEST_CELLS_FOR_KIND and modality.kind != fitted_kinds[modality.name]:
+        comparison = _Comparison(reference, index, inputs[name], posterior)
+        differences = ". It also ".join(comparison.differences())
+        if differences and not comparison.has_fitted_values() and not _has_fitted_scores(reference, query, posterior):
             raise ValueError(
-                f"Modality {modality.name!r} was fitted to {fitted_kinds[modality.name]}, "
-                f"but the query has {modality.kind}. {_REMEDY}"
+                f"Modality {name!r} {differences}. "
+                "Preprocess the query as the reference was, or pass `check_values=False` if it is."
             )
 
 
-def _check_target_sums(fitted_sums: Mapping[str, float], inputs: Mapping[str, Aligned]) -> None:
-    for name, total in target_sums(inputs).items():
-        if name in fitted_sums and abs(np.log(total / fitted_sums[name])) > np.log(LARGEST_DEPTH_RATIO):
-            raise ValueError(
-                f"Modality {name!r} was fitted after `normalize_total(target_sum={fitted_sums[name]:.6g})`, "
-                f"but the query's cells sum to {total:.6g}. {_REMEDY}"
+class _Comparison:
+    """One modality of a query, beside what the reference recorded of it."""
+
+    def __init__(self, reference: Stored, index: int, aligned: Aligned, posterior: Posterior) -> None:
+        self.reference = reference
+        self.index = index
+        self.aligned = aligned
+        self.posterior = posterior
+        self.schema = reference.fit.schema.modalities[index]
+        self.fitted = reference.record.preparations[index]
+        self.modality = posterior.problem.modalities[index]
+        assert self.modality.ranges is not None
+        self.ranges = self.modality.ranges
+
+    @cached_property
+    def probe(self) -> Probe:
+        return Probe.sample(self.aligned)
+
+    def differences(self) -> Iterator[str]:
+        """Word each difference that is found, the plainest first."""
+        yield from self._of_kind()
+        if self.modality.family.link is Link.IDENTITY:
+            yield from self._of_normalisation()
+            yield from self._of_scaling()
+        if self._is_far_outside():
+            yield "has values far outside the fitted range"
+
+    def has_fitted_values(self) -> bool:
+        """Say whether the cells that were looked at have exactly the values of some of the reference's."""
+        is_skipped = np.ones(len(self.aligned.rows), dtype=bool)
+        is_skipped[self.probe.cells] = False
+        looked_at = self.aligned.without_cells(np.flatnonzero(is_skipped))
+        hashes = hash_values(self.reference.fit, self.schema.name, looked_at)
+        is_known = np.isin(hashes[self.probe.cells], self.reference.provenance.value_hashes(self.schema.name))
+        return bool(is_known.any() and is_known.all())
+
+    def _of_kind(self) -> Iterator[str]:
+        is_discrete = self.modality.family.is_discrete
+        if self.ranges.non_zero.sum() < FEWEST_VALUES:
+            return
+        change = self.ranges.whole_share - self.fitted.whole_share
+        if change > LARGEST_CHANGE_OF_WHOLE_SHARE and not is_discrete:
+            yield "was fitted to fractional values, but the query has whole numbers"
+        if change < -LARGEST_CHANGE_OF_WHOLE_SHARE:
+            yield "was fitted to whole numbers, but the query has fractional values"
+        elif is_discrete and not self.ranges.nearly_whole and self.probe.log_base and not self.fitted.log_base:
+            yield "was fitted to counts, but the query has normalised or logged ones"
+
+    def _of_normalisation(self) -> Iterator[str]:
+        fitted = self.fitted
+        if not fitted.log_base or not self.probe.log_base:
+            return
+        if self.probe.log_base != fitted.log_base:
+            yield f"was fitted to {_scale(fitted.log_base)}, but the query has {_scale(self.probe.log_base)}"
+        elif fitted.target_sum:
+            yield from self._of_target_sum()
+
+    def _of_target_sum(self) -> Iterator[str]:
+        fitted = self.fitted
+        target_sum = self.probe.target_sum
+        after = f"was fitted {_normalised(fitted.target_sum)}"
+        if target_sum == NOT_NORMALISED != fitted.target_sum:
+            yield f"{after}, but the query's counts were logged as they are"
+        elif target_sum and _differ(target_sum, fitted.target_sum):
+            yield f"{after}, but with all their genes the query's cells sum to {target_sum:.6g}"
+        elif not target_sum and (fitted.target_sum == NOT_NORMALISED or self.probe.rules_out(fitted.target_sum)):
+            yield f"{after}, but the query's cells have another `target_sum` or other size factors"
+        elif len(fitted.shares):
+            yield from self._of_normalised_genes()
+
+    def _of_normalised_genes(self) -> Iterator[str]:
+        """Notice genes that were cut before normalising on one side, and after it on the other."""
+        assert self.aligned.columns is not None
+        is_shared = self.aligned.columns >= 0
+        is_shared[self.schema.fitted] = self.modality.present
+        totals = self.probe.unlogged(self.fitted.log_base)[:, self.aligned.columns[is_shared]].sum(axis=1)
+        shares = totals / (self.probe.target_sum or self.fitted.target_sum)
+        fitted_share = self.fitted.shares[is_shared].sum()
+        has_all = shares.min() > ALL_COUNTS or (fitted_share > ALL_COUNTS and not self.modality.has_gaps)
+        if has_all and _differ(shares.mean(), fitted_share):
+            yield (
+                f"was normalised over other genes: those that both have hold {fitted_share:.0%} of `target_sum` in the "
+                f"reference, and {shares.mean():.0%} in the query. Cut genes at the same step in both"
             )
 
+    def _of_scaling(self) -> Iterator[str]:
+        present = self.modality.present
+        minimum = self.ranges.minimum[present]
+        scale = self.schema.scale[present]
+        remedy = "Use the reference's means and standard deviations, or fit values that aren't scaled"
+        floors = self.fitted.floors[present] if len(self.fitted.floors) else np.full(len(scale), -np.inf)
+        is_below = minimum < np.minimum(floors - FLOOR_TOLERANCE * scale, 0)
+        is_centred = self.schema.kind == "centred values" and np.median(self.schema.center[present] / scale) < 0.5
+        if is_below.sum() >= max(MOST_BELOW_FLOOR * np.isfinite(floors).sum(), FEWEST_FEATURES):
+            yield f"goes below the reference's floor in the query, as if that was scaled on its own. {remedy}"
+        elif self._is_standardised():
+            yield f"has means of 0 or variances of 1 in the query, which was centred or scaled on its own. {remedy}"
+        elif is_centred and minimum.min() >= 0 and self.ranges.count.sum() >= FEWEST_VALUES_FOR_SIGNS:
+            yield f"was fitted to centred or scaled values, but the query has none below zero. {remedy}"
 
-def _check_range(posterior: Posterior) -> None:
-    """Refuse a modality in which most cells have huge residuals."""
-    problem = posterior.problem
-    cells = pick(np.arange(problem.n_cells), N_CELLS_FOR_RESIDUALS, rng=None)
-    residual_sizes = np.hstack(posterior.total(_residual_sizes, cells))
-    for modality, sizes in zip(problem.modalities, residual_sizes, strict=True):
-        n_observed = (sizes > 0).sum()
-        if (sizes > LARGEST_RESIDUAL).sum() > n_observed / 2:
-            raise ValueError(f"The values of modality {modality.name!r} are far outside the fitted range. {_REMEDY}")
+    def _is_standardised(self) -> bool:
+        """Say whether many features have a mean of 0 or a variance of 1, more exactly than any sample of cells has."""
+        is_varying = self.ranges.maximum > self.ranges.minimum
+        if self.ranges.whole or not is_varying.any():
+            return False
+        ranges = self.ranges.take(np.flatnonzero(is_varying))
+        mean, variance, _ = ranges.shape(ranges.count)
+        tolerance = MOMENT_TOLERANCE / np.sqrt(ranges.count)
+        is_centred = np.abs(mean) < tolerance * np.sqrt(variance)
+        unbiased = variance * ranges.count / (ranges.count - 1)
+        is_scaled = (np.abs(variance - 1) < tolerance) | (np.abs(unbiased - 1) < tolerance)
+        return bool((is_centred | is_scaled).sum() >= max(MOST_STANDARDISED * len(mean), FEWEST_FEATURES))
+
+    def _is_far_outside(self) -> bool:
+        """Say whether most cells have huge residuals."""
+        cells = pick(np.flatnonzero(self.posterior.problem.observed[:, self.index]), N_CELLS_FOR_RESIDUALS, rng=None)
+        sizes = np.concatenate(self.posterior.total(partial(_residual_sizes, self.index), cells))
+        return bool(np.mean(sizes > LARGEST_RESIDUAL) > 0.5)
 
 
-def _unlogged_totals(block: Block) -> list[np.ndarray]:
-    logs = np.minimum(matrices.to_dense(block[0].matrix), LARGEST_LOG)
-    return [np.expm1(logs, dtype=np.float64).sum(axis=1)]
+def _has_fitted_scores(reference: Stored, query: Container, posterior: Posterior) -> bool:
+    """Say whether the reference has cells of these names, with much the same scores and the same mean."""
+    cells = reference.cells
+    has_scores = reference.keys.scores in reference.container.data.obsm and (reference.container.table_rows >= 0).all()
+    if not (has_scores and cells.is_unique and query.cells.isin(cells).all()):
+        return False
+    stored = read_obsm(reference.container, reference.keys.scores)[cells.get_indexer(query.cells)]
+    shifts = posterior.scores[:, : stored.shape[1]] - stored
+    # Unrelated cells would be twice the prior's variance apart.
+    return bool(np.mean(shifts**2) < 1 and np.abs(shifts.mean(axis=0)).max(initial=0) < LARGEST_MEAN_SHIFT)
 
 
-def _residual_sizes(predictions: list[Prediction]) -> list[np.ndarray]:
-    """Find each cell's root mean squared residual in each modality, or zero, (modalities, cells)."""
-    sizes = []
-    for prediction in predictions:
-        residuals = prediction.residuals()
-        n_values = np.maximum(np.isfinite(residuals).sum(axis=1), 1)
-        sizes.append(np.sqrt(np.nansum(residuals**2, axis=1) / n_values))
-    return [np.stack(sizes)]
+def _differ(first: float, second: float) -> bool:
+    return max(first, second) > LARGEST_DEPTH_RATIO * min(first, second)
+
+
+def _scale(log_base: float) -> str:
+    if log_base == NO_LOG:
+        return "normalised counts without `log1p`"
+    return "`log1p` of counts" if log_base == np.e else f"logarithms to base {log_base:g}"
+
+
+def _normalised(target_sum: float) -> str:
+    if target_sum == NOT_NORMALISED:
+        return "without `normalize_total`, and so with no `target_sum`"
+    return f"after `normalize_total(target_sum={target_sum:.6g})`"
+
+
+def _residual_sizes(index: int, predictions: list[Prediction]) -> list[np.ndarray]:
+    """Find each cell's root mean squared residual in one modality."""
+    residuals = predictions[index].residuals()
+    n_values = np.maximum(np.isfinite(residuals).sum(axis=1), 1)
+    return [np.sqrt(np.nansum(residuals**2, axis=1) / n_values)]

@@ -9,43 +9,70 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._data.inputs import Aligned, Observations, align
+from .._data.inputs import Aligned, Observations, SomeColumns, as_array, readable
 from .._model.options import Options
 from .._store.record import Origin
 from .._util.formula import columns_of
 from .._util.labels import as_categorical
 from .._util.messages import unknown
+from .assays import Assay
 from .container import Container
 
 
-def read_modality(container: Container, name: str, layer: str | None, **details: Any) -> Aligned:
-    """Point at a modality's matrix."""
-    modality, rows = container.modality(name), container.rows(name)
-    if layer is not None and layer not in layer_names(modality):
-        problem = unknown("layer", layer, layer_names(modality))
+class MatrixReader:
+    """Points at an object's matrices. One that must be converted first is converted once for all its assays."""
+
+    def __init__(self) -> None:
+        self._matrices: dict[tuple[str, str | None, bool], Any] = {}
+
+    def read(self, assay: Assay, layer: str | None, **details: Any) -> Aligned:
+        """Point at an assay's values. `details` are fields of `Aligned`."""
+        place = (assay.modality, layer, assay.use_raw)
+        if place not in self._matrices:
+            self._matrices[place] = _read_matrix(assay, layer)
+        matrix = self._matrices[place]
+        if not assay.is_whole:
+            matrix = SomeColumns(matrix, assay.columns)
+        rows = assay.container.rows(assay.modality)
+        totals = assay.adata.obs.get("total_counts")
+        if totals is not None and pd.api.types.is_numeric_dtype(totals):
+            details["recorded_totals"] = totals.to_numpy(dtype=float, na_value=np.nan)[rows]
+        return Aligned(matrix, rows, assay.feature_names(), **details)
+
+
+def _read_matrix(assay: Assay, layer: str | None) -> Any:
+    adata = assay.adata
+    name = assay.modality
+    if layer is not None and assay.use_raw:
+        raise ValueError(f"Modality {name!r} can be read from `.raw` or from a layer. Drop `use_raw` or `layer`.")
+    if layer is not None and layer not in layer_names(adata):
+        problem = unknown("layer", layer, layer_names(adata))
         raise KeyError(f"In modality {name!r}: {problem} A dict gives each modality its own.")
-    matrix = modality.X if layer is None else modality.layers[layer]
-    if matrix is None or modality.n_vars == 0:
+    matrix = _matrix_of(adata, layer, assay.use_raw)
+    if matrix is None or adata.n_vars == 0:
         raise ValueError(f"Modality {name!r} has no matrix. Name a layer, or leave the modality out.")
-    totals = modality.obs.get("total_counts")
-    if totals is not None and pd.api.types.is_numeric_dtype(totals):
-        details["recorded_totals"] = totals.to_numpy(dtype=float, na_value=np.nan)[rows]
-    matrix = matrix.to_numpy() if isinstance(matrix, pd.DataFrame) else matrix
-    return align({name: Aligned(matrix, rows, feature_names(modality), **details)})[name]
+    # anndata has no public way to a view's parent.
+    of_parent = _matrix_of(adata._adata_ref, layer, assay.use_raw) if adata.is_view else None
+    if np.ma.isMaskedArray(of_parent) and not np.ma.isMaskedArray(matrix) and np.ma.is_masked(of_parent):
+        raise ValueError(
+            f"Modality {name!r} is a view of a masked array, and anndata drops the mask from views. "
+            "Replace the parent's matrix by its `.filled(np.nan)` first."
+        )
+    return readable(name, as_array(name, matrix) if isinstance(matrix, pd.DataFrame) else matrix)
 
 
-def feature_names(modality: AnnData, gene_symbols: str | None = None) -> np.ndarray:
-    """Name the features, by their symbols where the modality has them."""
-    names = np.array(modality.var_names.astype(str), dtype=object)
-    if gene_symbols is None or gene_symbols not in modality.var:
-        return names
-    symbols = modality.var[gene_symbols]
-    return np.where(symbols.isna(), names, symbols.astype(str).to_numpy(dtype=object))
+def _matrix_of(adata: AnnData, layer: str | None, use_raw: bool) -> Any:
+    if use_raw:
+        return adata.raw.X
+    return adata.X if layer is None else adata.layers[layer]
 
 
 def check_var_column(container: Container, key: str | None) -> None:
     """Refuse a `var` column that no modality has."""
-    columns = [column for modality in container.modalities.values() for column in modality.var]
+    columns: list[str] = []
+    for modality in container.modalities.values():
+        columns.extend(modality.var)
+        columns.extend(() if modality.raw is None else modality.raw.var)
     if key is not None and key not in columns:
         raise KeyError(unknown("var column", key, columns))
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from .._data.inputs import Observations
 from .._model.families import Likelihood
@@ -15,9 +14,10 @@ from .._model.options import FeatureName, Options
 from .._prepare.features import Features
 from .._store.record import Origin
 from .._util.labels import as_names, by_modality
-from .._util.messages import logger, unknown
+from .._util.messages import listing, logger
+from .assays import Assay, by_assay, find_assays, read_use_raw
 from .container import Container
-from .reading import check_var_column, feature_names, layer_names, read_modality, read_observations
+from .reading import MatrixReader, check_var_column, layer_names, read_observations
 
 
 class _WherePresent(str):
@@ -25,6 +25,7 @@ class _WherePresent(str):
 
 
 HIGHLY_VARIABLE = _WherePresent("highly_variable")
+FEATURE_TYPES = _WherePresent("feature_types")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Selection:
     donor_key: str | None = None
     sample_key: str | None = None
     modalities: str | Iterable[str] | None = None
+    assay_key: str | None = FEATURE_TYPES
     layer: str | Mapping[str, str | None] | None = None
+    use_raw: bool | Mapping[str, bool] = False
     mask_var: Any = HIGHLY_VARIABLE
     size_factor_key: Any = None
     gene_symbols: str | None = None
@@ -46,107 +49,154 @@ class Request(NamedTuple):
     observations: Observations
     options: Options
     origin: Origin
+    assays: dict[str, Assay]
+    """For each of the model's modalities that the object has."""
 
 
 def read_request(container: Container, selection: Selection, options: Options) -> Request:
-    layers = _choose_modalities(container, selection.modalities, selection.layer)
-    names = list(layers)
-    masks = _read_masks(container, names, selection.mask_var)
-    modalities = {name: read_modality(container, name, layers[name], mask=masks[name]) for name in names}
+    if not isinstance(selection.assay_key, _WherePresent):
+        check_var_column(container, selection.assay_key)
+    available = find_assays(container, selection.assay_key, read_use_raw(container, selection.use_raw))
+    layers = by_assay(selection.layer, available, None)
+    wanted = _choose_assays(available, selection.modalities, layers)
+    mask_requests = _mask_requests(selection.mask_var, available, wanted)
+    masks = {name: _read_mask(assay, mask_requests[name]) for name, assay in wanted.items()}
+    assays = wanted if selection.modalities is not None else _without_masked(wanted, masks)
+    for name, assay in assays.items():
+        _check_all_found(assay, available.values(), mask_requests[name], selection.assay_key)
+
+    reader = MatrixReader()
+    modalities = {name: reader.read(assay, layers[name], mask=masks[name]) for name, assay in assays.items()}
     if selection.gene_symbols is not None:
-        options = _without_symbols(container, names, selection.gene_symbols, options)
+        check_var_column(container, selection.gene_symbols)
+        options = _without_symbols(assays, selection.gene_symbols, options)
     options = replace(
         options,
-        likelihood=_resolve_settings(container, names, options.likelihood),
-        covariates=_only_for(container, names, options.covariates),
+        likelihood=_resolve_settings(assays, _only_for(assays, available, options.likelihood)),
+        covariates=_only_for(assays, available, options.covariates),
     )
     origin = Origin(
         donor_key=selection.donor_key,
         sample_key=selection.sample_key,
-        modalities={name: name for name in names},
-        layer=layers,
-        size_factor_key=_only_for(container, names, selection.size_factor_key),
+        modalities={name: assay.modality for name, assay in assays.items()},
+        layer={name: layers[name] for name in assays},
+        size_factor_key=_only_for(assays, available, selection.size_factor_key),
+        assay_key=selection.assay_key,
+        feature_types={name: assay.feature_type for name, assay in assays.items() if assay.feature_type is not None},
+        from_raw=[name for name, assay in assays.items() if assay.use_raw],
     )
-    return Request(read_observations(container, modalities, origin, options), options, origin)
+    return Request(read_observations(container, modalities, origin, options), options, origin, assays)
 
 
-def _choose_modalities(container: Container, wanted: str | Iterable[str] | None, layer: Any) -> dict[str, str | None]:
-    """Find the modalities to fit, in alphabetical order, each with its layer."""
-    layers = by_modality(layer, list(container.modalities), None)
+def _choose_assays(
+    available: dict[str, Assay], wanted: str | Iterable[str] | None, layers: Mapping[str, str | None]
+) -> dict[str, Assay]:
+    """Find the assays to fit, in alphabetical order. A modality's name stands for all of its own."""
+    is_named = by_assay(dict.fromkeys(as_names(wanted), True), available, False)
     chosen = {}
-    for name in sorted(container.modalities if wanted is None else as_names(wanted)):
-        modality = container.modality(name)
-        has_matrix = modality.n_vars > 0 and (modality.X is not None or layers[name] in layer_names(modality))
-        if has_matrix or wanted is not None or not container.is_multimodal:
-            chosen[name] = layers[name]
-        else:
+    for name, assay in sorted(available.items()):
+        adata = assay.adata
+        has_values = assay.use_raw or adata.X is not None or layers[name] in layer_names(adata)
+        has_matrix = adata.n_vars > 0 and has_values
+        if is_named[name] or (wanted is None and (has_matrix or not assay.container.is_multimodal)):
+            chosen[name] = assay
+        elif wanted is None:
             logger.info("Skipping modality %r, which has no matrix.", name)
     if not chosen:
         raise ValueError("There is no modality with a matrix to fit.")
     return chosen
 
 
-def _read_masks(container: Container, names: list[str], mask_var: Any) -> dict[str, np.ndarray | None]:
-    """Find the features to fit. One column name applies to the modalities that have it."""
-    requests = by_modality(mask_var, list(container.modalities), HIGHLY_VARIABLE)
-    is_shared = isinstance(mask_var, str) and any(mask_var in container.modality(name).var for name in names)
-    return {name: _mask(container, name, _WherePresent(mask_var) if is_shared else requests[name]) for name in names}
+def _mask_requests(mask_var: Any, available: dict[str, Assay], wanted: dict[str, Assay]) -> dict[str, Any]:
+    """Spread `mask_var` over the assays. One column name applies to the modalities that have it."""
+    if isinstance(mask_var, str) and any(mask_var in assay.adata.var for assay in wanted.values()):
+        mask_var = _WherePresent(mask_var)
+    return by_assay(mask_var, available, HIGHLY_VARIABLE)
 
 
-def _mask(container: Container, name: str, request: Any) -> np.ndarray | None:
-    modality, values = container.modality(name), request
-    if isinstance(request, str):
-        values = modality.var.get(request)
-        if values is None and not isinstance(request, _WherePresent):
-            shared = container.data.var
-            if request not in shared or not shared.index.is_unique:
-                raise KeyError(f"In modality {name!r}: {unknown('var column', request, modality.var)}")
-            values = shared[request].reindex(modality.var_names)
-    if values is None:
-        return None
-    flags = pd.Series(np.asarray(values, dtype=object))
-    if len(flags) != modality.n_vars or not flags.dropna().isin([True, False]).all():
-        raise ValueError(f"`mask_var` must be True or False for each of the {modality.n_vars} features of {name!r}.")
-    return flags.isin([True]).to_numpy()
+def _read_mask(assay: Assay, request: Any) -> np.ndarray | None:
+    """Find the features to fit. Those that only `.raw` has count towards the size factors alone."""
+    is_in_var = assay.var_rows >= 0
+    if request is None or (isinstance(request, _WherePresent) and request not in assay.adata.var):
+        return None if is_in_var.all() else is_in_var
+    flags = assay.per_feature(request, "`mask_var`").astype(object)
+    if not flags.dropna().isin([True, False]).all():
+        raise ValueError(f"`mask_var` must be True or False for each feature of {assay.name!r}.")
+    return flags.isin([True]).to_numpy() & is_in_var
 
 
-def _only_for(container: Container, names: list[str], value: Any) -> Any:
-    """Drop the entries of a dict by modality that are for modalities left out of the fit."""
+def _without_masked(assays: dict[str, Assay], masks: Mapping[str, np.ndarray | None]) -> dict[str, Assay]:
+    """Leave out an assay that shares its matrix, if its mask lets none of its features through."""
+    kept = {}
+    for name, assay in assays.items():
+        mask = masks[name]
+        if assay.is_whole or mask is None or mask.any():
+            kept[name] = assay
+        else:
+            logger.warning("Skipping %r, as `mask_var` marks none of its features.", name)
+    return kept or assays
+
+
+def _check_all_found(assay: Assay, available: Iterable[Assay], mask_request: Any, assay_key: str | None) -> None:
+    """Refuse a feature of the assay's modality that is to be fitted, and that has no place in `.raw` or no type."""
+    if assay.is_whole and not assay.use_raw:
+        return
+    adata = assay.adata
+    is_lost = np.ones(adata.n_vars, dtype=bool)
+    for other in available:
+        if other.modality == assay.modality:
+            is_lost[other.var_rows[other.var_rows >= 0]] = False
+    is_unmatched = np.zeros(adata.n_vars, dtype=bool)
+    if assay.use_raw:
+        n_copies = adata.var_names.value_counts().reindex(adata.var_names).to_numpy()
+        is_unmatched = n_copies != adata.raw.var_names.value_counts().reindex(adata.var_names).to_numpy()
+    if not (is_lost | is_unmatched).any():
+        return
+
+    mask = _read_mask(Assay.whole(assay.container, assay.modality, use_raw=False), mask_request)
+    is_wanted = True if mask is None else mask
+    if (unmatched := adata.var_names[is_unmatched & is_wanted]).size:
+        raise ValueError(
+            f"`use_raw` matches features by name, and `.raw` of modality {assay.modality!r} lacks or repeats "
+            f"{listing(unmatched, 3)}. Give both the same names, or leave those features out with `mask_var`."
+        )
+    if (untyped := adata.var_names[is_lost & is_wanted]).size:
+        raise ValueError(
+            f"Modality {assay.modality!r} holds several assays, and var[{assay_key!r}] has none for "
+            f"{listing(untyped, 3)}. Fill it in, or pass assay_key=None to fit all features as one assay."
+        )
+
+
+def _only_for(assays: dict[str, Assay], available: dict[str, Assay], value: Any) -> Any:
+    """Key a dict by the assays that are fitted, and drop its other entries."""
     if not isinstance(value, Mapping):
         return value
-    by_modality(value, list(container.modalities), None)
-    return {name: item for name, item in value.items() if name in names}
+    entries = by_assay(value, available, None)
+    return {name: entries[name] for name, assay in assays.items() if name in value or assay.modality in value}
 
 
-def _resolve_settings(container: Container, names: list[str], likelihood: Any) -> Any:
-    """Replace the names of `var` columns in a family's settings, such as `Censored`'s limits, by their values."""
-    likelihood = _only_for(container, names, likelihood)
-    requests = by_modality(likelihood, names, "auto")
+def _resolve_settings(assays: dict[str, Assay], likelihood: Any) -> Any:
+    """Give a family's settings, such as `Censored`'s limits, as one number or as an array over its features."""
+    requests = by_modality(likelihood, list(assays), "auto")
     if not any(isinstance(request, Likelihood) for request in requests.values()):
         return likelihood
     for name, request in requests.items():
         if isinstance(request, Likelihood):
-            settings = {key: _setting(container, name, value) for key, value in vars(request).items()}
+            settings = {key: _setting(assays[name], key, value) for key, value in vars(request).items()}
             requests[name] = replace(request, **settings)
     return requests
 
 
-def _setting(container: Container, name: str, value: Any) -> Any:
-    var = container.modality(name).var
-    if isinstance(value, pd.Series) and not value.index.equals(var.index):
-        return value.reindex(var.index).to_numpy(dtype=float)
-    if not isinstance(value, str):
+def _setting(assay: Assay, key: str, value: Any) -> Any:
+    if np.ndim(value) == 0 and not isinstance(value, str):
         return value
-    if value not in var:
-        raise KeyError(f"In modality {name!r}: {unknown('var column', value, var)}")
-    return var[value].to_numpy(dtype=float, na_value=np.nan)
+    return assay.per_feature(value, f"`{key}`").to_numpy(dtype=float, na_value=np.nan)
 
 
-def _without_symbols(container: Container, names: list[str], gene_symbols: str, options: Options) -> Options:
+def _without_symbols(assays: dict[str, Assay], gene_symbols: str, options: Options) -> Options:
     """Rewrite programs and links, which use symbols, with the features' own names."""
-    check_var_column(container, gene_symbols)
-    by_symbol = Features.named({name: feature_names(container.modality(name), gene_symbols) for name in names})
-    by_name = Features.named({name: feature_names(container.modality(name)) for name in names})
+    by_symbol = Features.named({name: assay.feature_names(gene_symbols) for name, assay in assays.items()})
+    by_name = Features.named({name: assay.feature_names() for name, assay in assays.items()})
 
     def translated(symbol: FeatureName) -> list[FeatureName]:
         return [by_name.full_name(place) for place in by_symbol.find_inputs(symbol)] or [symbol]

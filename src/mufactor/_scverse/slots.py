@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from anndata import AnnData
 
 from .._data.inputs import Aligned
 from .._fit.estimates import Estimates, OverInputs
@@ -12,6 +14,8 @@ from .._fit.result import FitResult
 from .._posterior.cells import Posterior
 from .._store.fingerprint import hash_source
 from .._store.keys import Keys
+from .._util.labels import match
+from .assays import Assay
 from .container import Data
 
 
@@ -54,14 +58,34 @@ def read_places(part: Data, keys: Keys) -> np.ndarray:
     return part.var[keys.index].to_numpy(dtype=float, na_value=-1).astype(np.intp)
 
 
-def places_of(fit: FitResult, modality: str, aligned: Aligned) -> np.ndarray:
-    """Give each column of a modality's matrix its place among the model's input features, or -1."""
-    inputs = np.r_[fit.features.inputs_of(modality)]
-    if aligned.columns is None:
-        return inputs
-    places = np.full(aligned.matrix.shape[1], -1)
-    places[aligned.columns[aligned.columns >= 0]] = inputs[aligned.columns >= 0]
+def places_of(fit: FitResult, modalities: Mapping[str, Aligned], assays: Mapping[str, Assay]) -> dict[str, np.ndarray]:
+    """Give each feature in the `var` of the assays' modalities its place among the model's input features, or -1."""
+    places: dict[str, np.ndarray] = {}
+    for name, assay in assays.items():
+        columns = modalities[name].columns
+        var_rows = assay.var_rows if columns is None else np.where(columns >= 0, assay.var_rows[columns], -1)
+        inputs = np.r_[fit.features.inputs_of(name)]
+        of_modality = places.setdefault(assay.modality, np.full(assay.adata.n_vars, -1))
+        of_modality[var_rows[var_rows >= 0]] = inputs[var_rows >= 0]
     return places
+
+
+def raw_columns(fit: FitResult, modalities: Mapping[str, Aligned], assays: Mapping[str, Assay]) -> dict[str, list[int]]:
+    """List the input features' columns of `.raw`, for the modalities in which `raw_columns_by_name` finds others."""
+    listed = {}
+    for name, assay in assays.items():
+        if not assay.use_raw:
+            continue
+        found = modalities[name].columns
+        columns = assay.columns if found is None else np.where(found >= 0, assay.columns[found], -1)
+        if not np.array_equal(columns, raw_columns_by_name(fit, name, assay.adata)):
+            listed[name] = columns.tolist()
+    return listed
+
+
+def raw_columns_by_name(fit: FitResult, modality: str, adata: AnnData) -> np.ndarray:
+    """Find a modality's input features in `.raw`, which keeps its names when those of `var` are changed."""
+    return match(fit.features.input_names[fit.features.inputs_of(modality)], adata.raw.var_names.astype(str))
 
 
 def hash_values(fit: FitResult, modality: str, aligned: Aligned) -> np.ndarray:

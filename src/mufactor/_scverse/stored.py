@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from .._data.inputs import SINGLE
 from .._model.levels import Hierarchy
 from .._posterior.unshrunk import Projections
 from .._prepare.features import Features
@@ -15,9 +16,10 @@ from .._store.keys import Keys
 from .._store.record import is_record, open_record, read_record
 from .._store.results import read_index
 from .._util.messages import unknown
+from .assays import Assay
 from .container import Container, Data
 from .provenance import Fingerprinted, Provenance, Unfingerprinted, check_feature_slots, not_one_fit, read_obsm
-from .reading import check_var_column, feature_names, read_covariates, read_labels
+from .reading import check_var_column, read_covariates, read_labels
 from .slots import CellResults, read_places
 from .transaction import Slot, Transaction
 from .update import Update
@@ -31,6 +33,7 @@ class Stored:
 
     def __init__(self, data: Data, key: str) -> None:
         self.container = Container(data)
+        data = self.container.data
         self.keys = Keys(key)
         if not is_record(data.uns.get(key)):
             if self.keys.scores in data.obsm:
@@ -129,9 +132,14 @@ class Stored:
         check_var_column(self.container, gene_symbols)
         names = self.fit.features.input_names.copy()
         for name, places in self.places.items():
-            current = feature_names(self.container.modalities[name], gene_symbols)
+            current = Assay.whole(self.container, name, use_raw=False).feature_names(gene_symbols)
             names[places[places >= 0]] = current[places >= 0]
         return replace(self.fit.features, input_names=names)
+
+    @property
+    def names_modalities(self) -> bool:
+        """Whether the modalities have names worth showing, which the only one of an AnnData hasn't."""
+        return self.container.is_multimodal or self.fit.modality_names != [SINGLE]
 
     def update(self) -> Update:
         """Begin to store a result beside the fit."""

@@ -14,6 +14,7 @@ import pandas as pd
 
 from .._util.messages import logger
 from .container import Container
+from .lazy import is_lazily_read
 
 _ABSENT = object()
 
@@ -89,6 +90,7 @@ class Transaction:
         """Make the changes. Any error or interrupt undoes those that were made."""
         removals = {slot: _ABSENT for slot in self._released if slot not in self._values}
         self._detach_views()
+        self._load_tables()
         earlier = []
         try:
             for slot, value in (self._values | removals).items():
@@ -102,17 +104,26 @@ class Transaction:
             raise
 
     def _holder(self, slot: Slot) -> Any:
-        data = self.container.data
+        data = self.container.original
         return getattr(data if slot.modality is None else data.mod[slot.modality], slot.attribute)
 
     def _detach_views(self) -> None:
         """Leave a view's parent alone. scanpy and muon do the same, and no library has a public way to do it."""
-        data = self.container.data
+        data = self.container.original
         if data.is_view:
             data._init_as_actual(data.copy())
         for name in {slot.modality for slot in self._values | self._released} - {None}:
             if data.mod[name].is_view:
                 data.mod[name]._init_as_actual(data.mod[name].copy())
+
+    def _load_tables(self) -> None:
+        """Bring a lazily read `obs` and `var` into memory, where alone their columns can be removed and saved."""
+        data = self.container.original
+        for name, modality in self.container.modalities.items():
+            part = data.mod[name] if self.container.is_multimodal else data
+            if is_lazily_read(part):
+                part.obs = modality.obs
+                part.var = modality.var
 
 
 class _Earlier(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from .._posterior.cells import Posterior
 from .._posterior.unshrunk import unshrunk_projections
 from .._store.fingerprint import hash_blocks, hash_column, hash_labels, hash_numbers, to_slot
 from .._store.keys import Keys
+from .._store.preparation import Preparation
 from .._store.record import Record, write_record
 from .._util import parallel
 from .container import Container
 from .ownership import release_fit
 from .request import Request
-from .slots import CellResults, feature_slots, hash_values, places_of
+from .slots import CellResults, feature_slots, hash_values, places_of, raw_columns
 from .transaction import Slot, Transaction, check_cells_listed
 from .update import Update
 
@@ -50,10 +52,12 @@ def stage_fit(
     posterior: Posterior,
     cells: CellResults,
     *,
+    preparations: list[Preparation],
     is_projection: bool,
 ) -> Update:
     """Prepare to write a fit in place of any earlier one under the key, and of all that was derived from that."""
-    observations, _, origin = request
+    observations = request.observations
+    origin = replace(request.origin, raw_columns=raw_columns(fit, observations.modalities, request.assays))
     projections = unshrunk_projections(posterior, fit.structure)
     obsm = {
         keys.scores: cells.scores,
@@ -68,9 +72,7 @@ def stage_fit(
     fingerprint = _fingerprint(fit_id, fit, observations, posterior.problem, obsm)
     obsm[keys.fingerprint] = to_slot(fingerprint.values())
     of_features = feature_slots(keys, fit)
-    places = {
-        origin.modalities[name]: places_of(fit, name, aligned) for name, aligned in observations.modalities.items()
-    }
+    places = places_of(fit, observations.modalities, request.assays)
 
     transaction = Transaction(container)
     users_entries = release_fit(transaction, keys, places)
@@ -85,7 +87,7 @@ def stage_fit(
         "varm": [name for name, values in of_features.items() if values.ndim == 2],
         "var": [name for name, values in of_features.items() if values.ndim == 1],
     }
-    record = Record(fit, origin, fit_id, is_projection, projections.information, list(fingerprint), slots)
+    record = Record(fit, origin, preparations, fit_id, is_projection, projections.information, list(fingerprint), slots)
     return Update(transaction, keys, users_entries | write_record(record), {}, places)
 
 

@@ -98,6 +98,12 @@ class Keys:
     def of_some_fits(self) -> Slots:
         return {"obsm": [self.size_factors], "varm": [self.donor_loadings], "var": [self.sample_var]}
 
+    def beside_scores(self) -> list[str]:
+        """Name the entries of `obsm` that are no embedding."""
+        classes = self.classes()
+        of_fit = [self.variance, self.observed, self.size_factors, self.projections, self.fingerprint]
+        return [*of_fit, classes.probabilities, classes.fingerprint]
+
     def classes(self, key_added: str = CLASSES) -> ClassKeys:
         if key_added != CLASSES:
             return class_keys(key_added)

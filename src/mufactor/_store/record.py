@@ -16,6 +16,7 @@ from .fields import Fields, text_array
 from .keys import Slots
 from .model import read_model, write_model
 from .options import readable, to_json
+from .preparation import Preparation, read_preparations, write_preparations
 
 FORMAT_VERSION = 2
 SUMMARY = (
@@ -45,8 +46,14 @@ class Origin:
     """The object's name for each of the model's modalities that it has."""
     layer: dict[str, str | None]
     size_factor_key: Any
-    target_sums: dict[str, float] = field(default_factory=dict)
-    """What the fitted cells were normalised to, for modalities that are logs of normalised counts."""
+    assay_key: str | None = None
+    """The `var` column that told a matrix's assays apart."""
+    feature_types: dict[str, str] = field(default_factory=dict)
+    """Its value for each modality that has one."""
+    from_raw: list[str] = field(default_factory=list)
+    """The modalities that are read from `.raw`."""
+    raw_columns: dict[str, list[int]] = field(default_factory=dict)
+    """Each input feature's column of `.raw`, or -1, for those of them whose names don't find it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class Record:
 
     fit: FitResult
     origin: Origin
+    preparations: list[Preparation]
+    """For each of the model's modalities. A projection keeps the reference's."""
     id: int
     is_projection: bool
     information: np.ndarray
@@ -91,6 +100,7 @@ def read_record(fields: Fields) -> Record:
     return Record(
         fit=read_model(fields.group("model")),
         origin=Origin(**source.json("origin")),
+        preparations=read_preparations(source),
         id=source.count("id"),
         is_projection=fields.flag("projected"),
         information=source.array("information", "M * *"),
@@ -118,6 +128,7 @@ def write_record(record: Record) -> dict[str, Any]:
         "source": {
             "id": record.id,
             "origin": to_json(vars(record.origin)),
+            "preparations": write_preparations(record.preparations),
             "information": record.information,
             "fingerprint_columns": text_array(record.fingerprint_columns),
             "slots": to_json(record.slots),
@@ -140,6 +151,8 @@ def _params(fit: FitResult, origin: Origin) -> dict[str, Any]:
             "sample_key": origin.sample_key,
             "modalities": fit.modality_names,
             "layer": origin.layer,
+            "use_raw": bool(origin.from_raw),
+            "assay_key": origin.assay_key,
             "size_factor_key": origin.size_factor_key,
         }
     )

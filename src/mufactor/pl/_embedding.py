@@ -136,7 +136,7 @@ def _find_embedding(stored: Stored, basis: str) -> tuple[str | None, str]:
         for name in (f"X_{bare}", bare):
             if name in holder.obsm:
                 return modality, name
-        known += [prefix + name for name in holder.obsm if name.startswith("X_")]
+        known += [prefix + name for name in stored.container.embedding_names(modality)]
     raise KeyError(
         f"There is no embedding {basis!r}, only {listing(known, 10)}. For a UMAP, run "
         f"`sc.pp.neighbors(data, use_rep={stored.keys.scaled!r})` and `sc.tl.umap(data)`."

@@ -64,7 +64,7 @@ def overview(
     for row, color in enumerate(colors(n_modalities)):
         n_features = len(stored.fit.schema.modalities[row].fitted)
         _draw_modality(plot_ax, row, observed[:, row], name=names[row], color=color, n_features=n_features)
-    ticks = [label(name) if stored.container.is_multimodal else "" for name in names]
+    ticks = [label(name) if stored.names_modalities else "" for name in names]
     plot_ax.set_yticks(range(n_modalities), ticks)
     plot_ax.set(xlim=(0, n_cells), ylim=(n_modalities - 0.5, -0.5))
     plot_ax.set_xlabel(f"Cells, by {label(column)}" if column else "Cells")

@@ -68,7 +68,7 @@ def variance_explained(
             plot_ax.text(column + length + 0.025, row, text, va="center_baseline", fontsize=8, in_layout=False)
 
     plot_ax.set_yticks(rows, [label(name) for name in table.index], fontsize=9)
-    headings = [label(name) for name in modalities] if stored.container.is_multimodal else []
+    headings = [label(name) for name in modalities] if stored.names_modalities else []
     plot_ax.set_xticks(range(len(headings)), headings, ha="left")
     plot_ax.tick_params(length=0, labeltop=True, labelbottom=False)
     plot_ax.spines[:].set_visible(False)

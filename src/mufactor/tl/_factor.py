@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ import pandas as pd
 from .._fit.fitting import fit_identified
 from .._model.options import Options
 from .._scverse.container import Container, Data
-from .._scverse.query import target_sums
-from .._scverse.request import HIGHLY_VARIABLE, Selection, read_request
+from .._scverse.query import learn_preparations
+from .._scverse.request import FEATURE_TYPES, HIGHLY_VARIABLE, Selection, read_request
 from .._scverse.slots import CellResults
 from .._scverse.transaction import copied
 from .._scverse.writing import check_room, stage_fit
@@ -25,8 +24,10 @@ def factor(
     donor_key: str | None = None,
     sample_key: str | None = None,
     modalities: str | Iterable[str] | None = None,
+    assay_key: str | None = FEATURE_TYPES,
     layer: str | Mapping[str, str | None] | None = None,
-    mask_var: str | np.ndarray | Mapping[str, Any] | None = HIGHLY_VARIABLE,
+    use_raw: bool | Mapping[str, bool] = False,
+    mask_var: str | np.ndarray | pd.Series | Mapping[str, Any] | None = HIGHLY_VARIABLE,
     likelihood: Any = "auto",
     size_factor_key: str | bool | Mapping[str, str | bool | None] | None = None,
     covariates: str | Mapping[str, str] | None = None,
@@ -50,7 +51,7 @@ def factor(
     Parameters
     ----------
     data
-        An AnnData or MuData, in memory, backed, or holding Dask arrays.
+        An AnnData or MuData, in memory, backed, read lazily, or holding Dask arrays.
     n_factors
         Number of factors, not counting `programs`. By default 10, or the most that the data can identify.
     donor_key
@@ -59,10 +60,16 @@ def factor(
         The `obs` column of samples within donors. The same label in two donors means two samples.
     modalities
         The modalities to use. By default, all that have a matrix.
+    assay_key
+        The `var` column that says which assay each feature is from. Where one matrix holds several, each is a modality
+        of the model, under that name. By default `feature_types`, where there is one. `None` keeps a matrix whole.
     layer
         A layer to use instead of `.X`, or one for each modality.
+    use_raw
+        Whether to read `.raw` in the modalities that have one, or a flag for each. The features of `var` are found in
+        it by name, and its other features count only towards the size factors.
     mask_var
-        A boolean `var` column, one for each modality, or `None` for all features.
+        A boolean `var` column or Series, one for each modality, or `None` for all features.
         By default `highly_variable`, in the modalities that have it.
     likelihood
         `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"`, `"cloglog"` or a
@@ -124,7 +131,9 @@ def factor(
         donor_key=donor_key,
         sample_key=sample_key,
         modalities=modalities,
+        assay_key=assay_key,
         layer=layer,
+        use_raw=use_raw,
         mask_var=mask_var,
         size_factor_key=size_factor_key,
         gene_symbols=gene_symbols,
@@ -148,11 +157,11 @@ def factor(
     keys = Keys(key_added)
     container = copied(Container(data)) if copy else Container(data)
     request = read_request(container, selection, options)
-    check_room(container, keys, request.origin.modalities)
+    check_room(container, keys, request.origin.modalities.values())
 
     fit, posterior = fit_identified(request.observations, request.options)
 
-    origin = replace(request.origin, target_sums=target_sums(request.observations.modalities))
+    preparations = learn_preparations(fit, request.observations.modalities, posterior.problem)
     cells = CellResults.of(fit, posterior)
-    stage_fit(container, keys, request._replace(origin=origin), fit, posterior, cells, is_projection=False).commit()
+    stage_fit(container, keys, request, fit, posterior, cells, preparations=preparations, is_projection=False).commit()
     return container.data if copy else None

@@ -8,6 +8,7 @@ import pandas as pd
 
 from .._classes.embedding import adjusted_scores
 from .._fit.inference import infer
+from .._scverse.assays import find_assays, read_use_raw
 from .._scverse.classes import (
     ScoredCells,
     class_names,
@@ -17,8 +18,9 @@ from .._scverse.classes import (
     stage_classes,
 )
 from .._scverse.container import Container, Data
-from .._scverse.query import check_query, match_query
-from .._scverse.reading import read_modality, read_observations
+from .._scverse.matching import Match, match_query
+from .._scverse.query import check_query
+from .._scverse.reading import MatrixReader, check_var_column, read_observations
 from .._scverse.request import Request
 from .._scverse.results import result_names
 from .._scverse.slots import CellResults
@@ -40,6 +42,7 @@ def project(
     sample_key: str | None = None,
     modality: str | None = None,
     layer: str | bool | Mapping[str, str | None] | None = None,
+    use_raw: bool | Mapping[str, bool] | None = None,
     size_factor_key: str | Mapping[str, str] | None = None,
     gene_symbols: str | None = None,
     check_values: bool = True,
@@ -63,6 +66,8 @@ def project(
         Otherwise all effects are inferred from the query.
     donor_key, sample_key, layer, size_factor_key
         Where to find these in the query, if not where the reference had them. `layer=False` means `.X`.
+    use_raw
+        Whether to read the query's `.raw`. By default it is read if the reference's was, unless `layer` is given.
     modality
         Where one object is an AnnData and the other a MuData: the modality that the AnnData stands for.
         By default, the one whose features it has.
@@ -98,35 +103,65 @@ def project(
     keys = Keys(key_added or key)
     if same_donors:
         stored.provenance.check_labels()
-    matched = match_query(stored, container, modality, gene_symbols)
+    check_var_column(container, gene_symbols)
+    matched = _find_modalities(stored, container, modality, gene_symbols, use_raw, has_layer=layer is not None)
+    assays = {name: found.assay for name, found in matched.items()}
     layers = stored.origin.layer if layer is None else by_modality(layer or None, stored.fit.modality_names, None)
     origin = replace(
         stored.origin,
         donor_key=donor_key or _inherited(stored.origin.donor_key, stored.fit.has_donors, container),
         sample_key=sample_key or _inherited(stored.origin.sample_key, stored.fit.has_samples, container),
-        modalities={name: found.modality for name, found in matched.items()},
-        layer={name: layers.get(name) for name in matched},
+        modalities={name: assay.modality for name, assay in assays.items()},
+        layer={name: None if assay.use_raw and layer is None else layers.get(name) for name, assay in assays.items()},
+        from_raw=[name for name, assay in assays.items() if assay.use_raw],
         size_factor_key=stored.origin.size_factor_key if size_factor_key is None else size_factor_key,
     )
+    reader = MatrixReader()
     modalities = {
-        name: read_modality(container, found.modality, origin.layer[name], columns=found.columns)
-        for name, found in matched.items()
+        name: reader.read(found.assay, origin.layer[name], columns=found.columns) for name, found in matched.items()
     }
     observations = read_observations(container, modalities, origin, stored.fit.options)
     check_room(container, keys, origin.modalities.values())
 
     posterior = infer(stored.fit, observations, reuse=same_donors)
     if check_values:
-        check_query(stored.fit.schema, origin.target_sums, modalities, posterior)
+        check_query(stored, container, modalities, posterior)
     fit = replace(stored.fit, effects=stored.fit.effects.of_projection(posterior))
 
     results = CellResults.of(fit, posterior)
-    request = Request(observations, fit.options, origin)
-    update = stage_fit(container, keys, request, fit, posterior, results, is_projection=True)
+    request = Request(observations, fit.options, origin, assays)
+    preparations = stored.record.preparations
+    update = stage_fit(container, keys, request, fit, posterior, results, preparations=preparations, is_projection=True)
     cells = ScoredCells(fit, results, posterior.problem.hierarchy, observations.obs)
     for name in result_names(stored, "latent_classes"):
         _carry_classes(stored, name, cells, origin.sample_key, update, same_donors)
     update.commit()
+
+
+def _find_modalities(
+    reference: Stored,
+    query: Container,
+    chosen: str | None,
+    gene_symbols: str | None,
+    use_raw: bool | Mapping[str, bool] | None,
+    *,
+    has_layer: bool,
+) -> dict[str, Match]:
+    """Match the model's modalities. By default those that were fitted from `.raw` are read there, if there is one."""
+
+    def match_in(wanted: bool | Mapping[str, bool]) -> dict[str, Match]:
+        assays = find_assays(query, reference.origin.assay_key, read_use_raw(query, wanted))
+        return match_query(reference, assays, chosen, gene_symbols)
+
+    if use_raw is not None:
+        return match_in(use_raw)
+    from_raw = reference.origin.from_raw
+    if has_layer or not from_raw or all(modality.raw is None for modality in query.modalities.values()):
+        return match_in(False)
+    in_raw = match_in(True)
+    if in_raw.keys() <= set(from_raw):
+        return in_raw
+    return match_in({found.assay.modality: found.assay.use_raw and name in from_raw for name, found in in_raw.items()})
 
 
 def _inherited(key: str | None, is_modelled: bool, query: Container) -> str | None:

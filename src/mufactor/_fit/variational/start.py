@@ -196,7 +196,7 @@ def gaussian_problem(problem: Problem) -> Problem:
         if not modality.is_exact:
             source = replace(source, transform=partial(_transformed, modality), transform_argument=np.exp(log_size))
         sources.append(source)
-        center = modality.family.start_typical(modality.mean).astype(np.float32).astype(float)
+        center = matrices.with_single_digits(modality.family.start_typical(modality.mean))
         scale = modality.family.start_scale(modality.mean, modality.scale)
         modalities.append(modality._replace(family=Gaussian(), center=center, scale=scale, has_gaps=False))
     return replace(problem, blocks=Blocks(sources, problem.blocks.cells), modalities=modalities)

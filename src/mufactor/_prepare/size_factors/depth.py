@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from ..._data.inputs import Aligned
+from ..._data.matrices import unmasked
 from ..._model.families import Family, Link
 from ..._util.messages import logger
 from . import format_1
 from .absent import Expectations, stand_ins
 from .detections import depths_from_detections, detection_rates
-from .sums import depth_ratios, feature_sums
+from .sums import columns_of_nan, depth_ratios, feature_sums
 
 METHODS = ("none", "given", "weighted", "logs", *format_1.METHODS)
 
@@ -116,7 +117,7 @@ class Depth:
         is_present = columns >= 0
         if expectations is not None:
             # A column of NaN, as an outer join leaves, is an absent feature.
-            is_present &= feature_sums(aligned, take_logs=False).n_seen[columns] > 0
+            is_present &= ~columns_of_nan(aligned)[columns]
         weights = self.weights[is_present]
         means = self.profile[is_present]
         expected_total = self.weights @ self.profile
@@ -170,7 +171,7 @@ def binary_data_have_depth(name: str, aligned: Aligned, given: Any) -> bool:
 
 
 def _checked(given: Any, present: np.ndarray) -> np.ndarray:
-    values = np.asarray(given, dtype=float)
+    values = np.asarray(unmasked(given), dtype=float)
     if values.shape != present.shape:
         raise ValueError(f"Expected a size factor for each of {len(present)} cells, but got shape {values.shape}.")
     is_usable = np.isfinite(values) & (values > 0)

@@ -45,6 +45,13 @@ def feature_sums(aligned: Aligned, take_logs: bool) -> CountSums:
     return Blocks([source], np.flatnonzero(aligned.rows >= 0)).total(partial(_feature_sums_of_block, take_logs))
 
 
+def columns_of_nan(aligned: Aligned) -> np.ndarray:
+    """Mark the columns in which no cell has a value. The first cell usually shows that there are none."""
+    cells = np.flatnonzero(aligned.rows >= 0)
+    is_unseen = feature_sums(aligned.without_cells(cells[1:]), take_logs=False).n_seen == 0
+    return feature_sums(aligned, take_logs=False).n_seen == 0 if is_unseen.any() else is_unseen
+
+
 def depth_ratios(
     aligned: Aligned,
     columns: np.ndarray,

@@ -14,7 +14,9 @@ from ..fields import Fields, text_array
 from .classes import upgrade_classes
 from .model import upgrade_model
 
-_ARGUMENTS = ("donor_key", "sample_key", "modalities", "layer", "size_factor_key", "target_sums")
+_ARGUMENTS = ("donor_key", "sample_key", "modalities", "layer", "size_factor_key")
+_WHOLE_SHARES = {"whole numbers": 1.0, "fractional values": 0.0}
+"""Centred values may be either."""
 RETIRED_ENTRIES = ("id", "n_cells", "arguments", "projection_information")
 _DETAILS = (
     "diagnostic_parts",
@@ -28,13 +30,14 @@ _DETAILS = (
 def upgrade(record: Fields, key: str) -> dict[str, Any]:
     """Make the record of format 2. Tables, and any entries of the user's, are carried over as they are."""
     model = upgrade_model(record.group("model"))
-    arguments = record.json("arguments", _ARGUMENTS)
+    arguments = record.json("arguments", (*_ARGUMENTS, "target_sums"))
     n_cells = int(model["posterior"]["sample_sizes"].sum())
     record.require(record.count("n_cells") == n_cells, "n_cells", f"{n_cells}, the sum of ['sample_sizes']")
     n_scores = record.size("L") - model["structure"]["n_link_columns"]
     source = {
         "id": record.count("id"),
         "origin": json.dumps({name: arguments[name] for name in _ARGUMENTS}),
+        "preparations": _preparations(model, arguments["target_sums"]),
         "information": record.array("projection_information", f"M {n_scores} {n_scores}"),
         "fingerprint_columns": text_array([]),
         "slots": json.dumps(_slots(model, key)),
@@ -44,6 +47,20 @@ def upgrade(record: Fields, key: str) -> dict[str, Any]:
         carried["latent_classes"] = upgrade_classes(record.group("latent_classes"))
     upgraded = sealed(_summary(record, model) | {"model": model, "source": source})
     return carried | upgraded | {"results": json.dumps(_index(record, key))}
+
+
+def _preparations(model: dict[str, Any], target_sums: dict[str, float]) -> dict[str, Any]:
+    """Format 1 knew the kind of each modality's values, and the totals of some that were `log1p` of counts."""
+    return {
+        number: {
+            "whole_share": _WHOLE_SHARES.get(modality["kind_of_values"], 0.5),
+            "log_base": np.e if modality["name"] in target_sums else 0.0,
+            "target_sum": target_sums.get(modality["name"], 0.0),
+            "shares": np.zeros(0),
+            "floors": np.zeros(0),
+        }
+        for number, modality in model["modalities"].items()
+    }
 
 
 def _summary(record: Fields, model: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,151 @@
+"""A query that was prepared differently is refused, and one that merely holds other cells is not."""
+
+import anndata
+import helpers
+import numpy as np
+import pytest
+import scanpy as sc
+from scipy import sparse
+
+import mufactor as mf
+from mufactor._data.inputs import align
+from mufactor._data.normalisation import Probe
+from mufactor._prepare.size_factors import sums
+
+N_KEPT = 60
+
+
+@pytest.fixture(scope="module")
+def counts():
+    options = {"n_factors": 3, "n_donors": 6, "likelihood": "negative_binomial", "mean_count": 1.5, "effect": 2}
+    mdata = mf.datasets.simulate(600, {"rna": 200}, **options)
+    return anndata.AnnData(mdata["rna"].X.astype(np.float32), obs=mdata.obs[["donor", "condition"]].copy())
+
+
+def prepared(counts, target_sum=1e4, base=None, cut_first=False):
+    adata = (counts[:, :N_KEPT] if cut_first else counts).copy()
+    if target_sum != "none":
+        sc.pp.normalize_total(adata, target_sum=target_sum)
+    if base != "none":
+        sc.pp.log1p(adata, base=base)
+    return adata[:, :N_KEPT].copy()
+
+
+def scaled(adata, **options):
+    adata = anndata.AnnData(adata.X.toarray(), obs=adata.obs.copy())
+    sc.pp.scale(adata, **options)
+    return adata
+
+
+def treated(adata):
+    return adata[adata.obs["condition"] == "treated"].copy()
+
+
+def fitted(adata):
+    mf.tl.factor(adata, 3, donor_key="donor")
+    return adata
+
+
+def renamed(adata):
+    adata.obs_names = "query " + adata.obs_names
+    return adata
+
+
+@pytest.fixture(scope="module")
+def reference(counts):
+    return fitted(prepared(counts))
+
+
+@pytest.mark.parametrize("target_sum", [1.0, 731.5, 1e4, 1e6])
+@pytest.mark.parametrize("base", [None, 2, "none"])
+def test_the_target_sum_is_found_after_genes_were_cut(counts, target_sum, base):
+    rows = Probe.sample(align(prepared(counts, target_sum, base).X)["X"])
+    assert rows.log_base == {None: np.e, 2: 2, "none": 1}[base]
+    assert rows.target_sum == pytest.approx(target_sum, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "n_cells", "cause"),
+    [
+        ({"target_sum": 8000}, 300, "target_sum=10000.*sum to 8000"),
+        ({"target_sum": None}, 2, "another `target_sum`"),
+        ({"target_sum": 1000}, 8, "another `target_sum`"),
+        ({"target_sum": "none"}, 5, "logged as they are"),
+        ({"target_sum": "none", "base": "none"}, 1, "whole numbers"),
+        ({"base": 2}, 1, "base 2"),
+        ({"cut_first": True}, 300, "normalised over other genes"),
+    ],
+)
+def test_another_normalisation_is_refused(counts, reference, options, n_cells, cause):
+    query = prepared(treated(counts), **options)[:n_cells].copy()
+    with pytest.raises(ValueError, match=cause):
+        mf.tl.project(query, reference)
+    assert "X_factor" not in query.obsm
+
+
+def test_a_reference_that_was_cut_first_refuses_a_query_that_was_not(counts):
+    with pytest.raises(ValueError, match="normalised over other genes"):
+        mf.tl.project(prepared(treated(counts)), fitted(prepared(counts, cut_first=True)))
+
+
+def test_a_query_scaled_on_its_own_is_refused(reference):
+    jointly = fitted(scaled(reference, max_value=10))
+    on_its_own = scaled(treated(reference), max_value=10)
+    for query in (on_its_own, on_its_own[:10].copy(), treated(reference)):
+        with pytest.raises(ValueError, match="scaled"):
+            mf.tl.project(query, jointly, key_added="query")
+    with pytest.raises(ValueError, match="scaled on its own"):
+        mf.tl.project(on_its_own, reference)
+
+
+def test_dense_values_centred_on_their_own_are_refused():
+    adata = mf.datasets.simulate(400, {"rna": 30}, n_factors=3)["rna"].copy()
+    adata.X = helpers.centred(adata.X)
+    mf.tl.factor(adata, 3)
+    query = adata[adata.obsm["X_factor"][:, 0] > 0].copy()
+    mf.tl.project(query, adata)
+    mf.tl.project(adata[:, :20].copy(), adata)
+    query.X = helpers.centred(query.X)
+    with pytest.raises(ValueError, match="centred or scaled on its own"):
+        mf.tl.project(query, adata)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_extreme_cells_of_the_reference_project_with_any_genes(counts, scale):
+    reference = fitted(scaled(prepared(counts)) if scale else prepared(counts))
+    order = np.argsort(reference.obsm["X_factor"][:, 0])
+    for cells in (order[:1], order[-3:], order[:20], order[-60:]):
+        query = renamed(reference[cells].copy())
+        mf.tl.project(query, reference, same_donors=True)
+        np.testing.assert_allclose(query.obsm["X_factor"], reference.obsm["X_factor"][cells], atol=1e-3)
+        mf.tl.project(query[:, 10:].copy(), reference)
+
+
+def test_an_outlier_of_the_reference_projects():
+    adata = mf.datasets.simulate(3000, {"rna": 30}, n_factors=3)["rna"].copy()
+    adata.X[0] += np.random.default_rng(0).normal(0, 8, 30) * adata.X.std(axis=0)
+    mf.tl.factor(adata, 3)
+    query = renamed(adata[:1].copy())
+    mf.tl.project(query, adata)
+    np.testing.assert_allclose(query.obsm["X_factor"], adata.obsm["X_factor"][:1], atol=1e-3)
+    query.X = query.X + 0.01
+    with pytest.raises(ValueError, match="far outside"):
+        mf.tl.project(query, adata)
+
+
+def test_a_query_without_nan_is_not_summed_by_feature(monkeypatch, counts):
+    reference = fitted(counts[::3, :40].copy())
+    n_rows = []
+    original = sums._sum_columns
+
+    def counting(data, indices, indptr, n_columns):
+        n_rows.append(len(indptr) - 1)
+        return original(data, indices, indptr, n_columns)
+
+    monkeypatch.setattr(sums, "_sum_columns", counting)
+    mf.tl.project(counts[1::3, :40].copy(), reference)
+    assert sum(n_rows) == 1
+    logged = counts[1::3, :40].copy()
+    logged.X = sparse.csr_matrix(logged.X.log1p())
+    with pytest.raises(ValueError, match="fractional"):
+        mf.tl.project(logged, reference)
