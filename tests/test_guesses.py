@@ -191,9 +191,11 @@ class TestMissing:
         donors = np.repeat(np.arange(30), 4)
         values = 10 + two_factors(rng, 120)[0] + rng.normal(size=(30, 20))[donors]
         has_values = (donors < 20) & (np.arange(120) % 5 > 0)
-        tidy = mf.FactorModel(2).fit_transform(values[has_values], groups=donors[has_values])
-        scores = mf.FactorModel(2).fit_transform(values * has_values[:, None], groups=donors)
-        np.testing.assert_allclose(scores[has_values], tidy, atol=0.05)
+        tidy, model = mf.FactorModel(2, tol=1e-10), mf.FactorModel(2, tol=1e-10)
+        expected = tidy.fit_transform(values[has_values], groups=donors[has_values])
+        scores = model.fit_transform(values * has_values[:, None], groups=donors)
+        np.testing.assert_allclose(scores[has_values], expected, atol=2e-3)
+        np.testing.assert_allclose(model.donor_variance_, tidy.donor_variance_, rtol=0.02)
 
     def test_nan_beside_a_limit_is_ambiguous(self, rng, tmp_path):
         values = np.maximum(two_factors(rng)[0], -1)

@@ -43,7 +43,7 @@ class LevelPrior:
         self.spread, self._spread_tolerance = self._estimate_spread(donors, level.n_units)
         """The multiple of Cov ζ that Σ is drawn toward."""
 
-        n_contrasts = level.n_units - (levels[index - 1].n_units if index else 0)
+        n_contrasts = problem.n_measured(level) - (problem.n_measured(levels[index - 1]) if index else 0)
         self._n_free = np.maximum(n_contrasts - structure.fixed_effects(problem)[index], 0.5)
         self._kept = self._n_free / max(n_contrasts, 1)
         precision = donors.offset_evidence.unit_precision[index, level.first_sample] * bool(strength)

@@ -122,7 +122,7 @@ def _fitted_slopes(problem: Problem, structure: Structure, slopes: Slopes) -> np
     n_values = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
     is_factor = np.arange(structure.loading_mask.shape[1]) < structure.n_factors
     n_slopes = structure.slope_mask[:, np.r_[~problem.of_samples, is_factor]].sum(axis=1)
-    n_within_samples = np.maximum(n_values - problem.hierarchy.n_samples, 0)
+    n_within_samples = np.maximum(n_values - len(problem.measured_samples), 0)
     # Only part of a count's noise is due to α.
     share_of_alpha = np.sqrt(2 * slopes.dispersion_information / np.maximum(n_values, 1))
     return np.minimum(n_slopes, 0.9 * n_within_samples) * np.where(problem.has_variance, 1, share_of_alpha)

@@ -54,9 +54,8 @@ def most_factors(problem: Problem, noise: str) -> int:
 
 def _count_rows(problem: Problem) -> tuple[int, int]:
     """Count the cells that have any modality, and those of them that follow another of the same sample."""
-    is_measured = problem.is_measured
-    n_cells = int(is_measured.sum())
-    return n_cells, n_cells - len(problem.hierarchy.samples_with(is_measured))
+    n_cells = int(problem.is_measured.sum())
+    return n_cells, n_cells - len(problem.measured_samples)
 
 
 def count_free_factors(problem: Problem, options: Options) -> int:

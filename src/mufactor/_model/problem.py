@@ -14,7 +14,7 @@ from .._data.blocks import Blocks
 from .._data.moments import Ranges
 from .._util.grouping import constant_within, cross
 from .families import Family, Link
-from .levels import Hierarchy
+from .levels import Hierarchy, Level
 
 LARGEST_SINGLE_CENTER = 100
 """In standard deviations."""
@@ -129,6 +129,15 @@ class Problem:
     def is_measured(self) -> np.ndarray:
         """Which cells have any modality."""
         return np.count_nonzero(self.observed, axis=1) > 0
+
+    @cached_property
+    def measured_samples(self) -> np.ndarray:
+        """The samples that have any such cell."""
+        return self.hierarchy.samples_with(self.is_measured)
+
+    def n_measured(self, level: Level) -> int:
+        """Count the units of a level that have any such cell."""
+        return len(np.unique(level.unit_of_sample[self.measured_samples]))
 
     @cached_property
     def modality_of_feature(self) -> np.ndarray:
