@@ -47,12 +47,15 @@ def uninformative_features(
     fewest_values = min(FEWEST_VALUES, ranges.count.max() / 2)
     fewest_detections = np.minimum(FEWEST_DETECTIONS, np.ceil(FEWEST_DETECTIONS_SHARE * ranges.count)).astype(int)
     is_rare = family.n_detected(ranges) < fewest_detections
+    is_held = np.zeros(len(columns), dtype=bool)
+    # Other families allow for far values.
     if family.is_conjugate:
-        is_rare |= _held_by_few(aligned, columns, ranges, spread, n_few=fewest_detections - 1)
+        is_held = _held_by_few(aligned, columns, ranges, spread, n_few=fewest_detections - 1)
     reasons = {
         "constant or never measured": ~(ranges.maximum > ranges.minimum),
         f"measured in fewer than {np.ceil(fewest_values):.0f} cells": ranges.count < fewest_values,
         f"detected in fewer than {fewest_detections.max()} cells": is_rare,
+        f"nearly constant but for fewer than {fewest_detections.max()} far values": is_held,
         CONSTANT_WITHIN: _is_constant_within(spread) & (spread.n_repeats > 0),
     }
     is_explained = np.zeros(len(columns), dtype=bool)
