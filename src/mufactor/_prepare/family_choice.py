@@ -28,6 +28,8 @@ SHARED_CEILING = 0.25
 """The least share of the features that reach the top of a scale."""
 NARROW_VARIATION = 0.35
 """With a smaller ratio of standard deviation to mean, zero is too far away to shape a distribution."""
+INDEPENDENT_FEATURES = 8
+"""Features share depth and factors, so more of them tell their common skewness no better than this many."""
 
 # Counts with a code for missing values, such as -1, reach far further above zero than below, and are often zero.
 LONG_TAIL = 10
@@ -128,7 +130,8 @@ def _doubt_about_counts(ranges: Ranges) -> str | None:
 
     variation = np.sqrt(variance) / mean
     count_skewness = np.mean(variation * (2 - mean / np.maximum(variance, mean)))
-    least_skewness = min(count_skewness / 3, count_skewness - MANY_ERRORS * np.sqrt(6 / ranges.count.sum()))
+    standard_error = np.sqrt(6 / ranges.count.mean() / min(len(mean), INDEPENDENT_FEATURES))
+    least_skewness = min(count_skewness / 3, count_skewness - MANY_ERRORS * standard_error)
     if variation.mean() < NARROW_VARIATION and skewness.mean() < least_skewness:
         return "they lie symmetrically around their means"
     return None
