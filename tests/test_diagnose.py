@@ -232,7 +232,7 @@ KINDS = {
     "covariates": (single, {"covariates": "~ batch", "latent_covariates": "~ condition", "n_donor_factors": 1}),
     "gaps": (with_gaps, {}),
     "censored": (censored, {"likelihood": mf.Censored(lower=-1)}),
-    "bernoulli": (lambda: single(n_features=120, likelihood="bernoulli", mean_count=1), {}),
+    "bernoulli": (lambda: single(n_features=120, likelihood="bernoulli", mean_count=1), {"likelihood": "bernoulli"}),
 }
 
 
