@@ -339,3 +339,11 @@ def test_identification_does_not_depend_on_size(n_features, rng):
     with pytest.raises(ValueError, match="can't be identified together"):
         plan(3)
     assert plan(4).objection is None
+
+
+@pytest.mark.parametrize("n_features", [12, 1500])
+def test_programs_that_are_unidentified_only_together(n_features, rng):
+    # Three features have six variances and covariances, against four loadings, three ψ and a correlation.
+    options = Options(n_factors=1, programs={"first": [0, 1], "second": [1, 2]})
+    with pytest.raises(ValueError, match="can't be identified together"):
+        plan_fit(Observations(align(two_factors(rng, 100, n_features)[0])), options)

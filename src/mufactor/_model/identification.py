@@ -7,8 +7,9 @@ from itertools import combinations, permutations
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import structural_rank
+from scipy.sparse.csgraph import connected_components, structural_rank
 
+from .._util.grouping import rows_by
 from .._util.messages import listing
 from .design import Design
 from .levels import DONOR
@@ -19,9 +20,11 @@ from .structure import Structure, count_pairs, noise_groups
 DEFAULT_FACTORS = 10
 MOST_COUNTED_FACTORS = 2000
 MOST_CHECKED_PARAMETERS = 1000
-"""A model with more is checked numerically one small program at a time."""
+"""A model with more is checked numerically only around its small programs."""
 SMALL_PROGRAM = 40
 """A program with more features has covariances to spare, whatever links there are."""
+TINY_PROGRAM = 6
+MOST_CHECKED_TOGETHER = 10
 
 
 class IdentificationWarning(UserWarning):
@@ -178,14 +181,22 @@ def _locally_identified(structure: Structure, links: Sequence[tuple[int, int]]) 
 
     # What can't be found when all other parameters are known can't be found at all. The many features outside a small
     # program determine the free factors, so those count as known.
-    for program in range(structure.n_programs):
-        features = np.flatnonzero(mask[:, program])
-        if len(features) <= SMALL_PROGRAM:
-            pairs = [pair for pair in program_pairs if program in pair]
-            inner_links = [link for link in links if mask[link, program].all()]
-            if point.count_undetermined(features, structure.n_programs, pairs, inner_links):
-                return False
+    for programs in _small_programs(mask[:, : structure.n_programs]):
+        is_member = mask[:, programs].any(axis=1)
+        pairs = [pair for pair in program_pairs if pair[0] in programs or pair[1] in programs]
+        inner_links = [link for link in links if is_member[list(link)].all()]
+        if point.count_undetermined(np.flatnonzero(is_member), structure.n_programs, pairs, inner_links):
+            return False
     return True
+
+
+def _small_programs(mask: np.ndarray) -> list[list[int]]:
+    """List the sets of programs to check together: each small one alone, and the tiny ones that overlap."""
+    sizes = mask.sum(axis=0)
+    sets = [[program] for program in np.flatnonzero(sizes <= SMALL_PROGRAM).tolist()]
+    tiny = np.flatnonzero(sizes <= TINY_PROGRAM)
+    n_groups, group = connected_components(mask[:, tiny].T @ mask[:, tiny], directed=False)
+    return sets + [tiny[rows].tolist() for rows in rows_by(group, n_groups) if 1 < len(rows) <= MOST_CHECKED_TOGETHER]
 
 
 class _GenericPoint:
