@@ -101,9 +101,18 @@ class Probe:
             return NOT_NORMALISED
         return _least_common_multiple(np.unique(self.units))
 
+    @property
+    def may_be_normalised(self) -> bool:
+        """Whether the values could be normalised counts, or their natural logarithms where no base shows."""
+        data = self.values.data
+        return bool(self.log_base or (len(data) and data.min() > 0 and data.max() < LARGEST_LOG))
+
     def unlogged(self, base: float) -> sparse.csr_array:
+        """Undo a logarithm, the natural one if its base is unknown."""
         values = self.values
-        return sparse.csr_array((_unlogged(values.data, base), values.indices, values.indptr), shape=values.shape)
+        return sparse.csr_array(
+            (_unlogged(values.data, base or np.e), values.indices, values.indptr), shape=values.shape
+        )
 
     def rules_out(self, target_sum: float) -> bool:
         """Say whether the cells' totals under this `target_sum` would be fractions, or multiples of one number."""

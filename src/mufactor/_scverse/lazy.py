@@ -12,7 +12,12 @@ from .._store.record import is_record
 
 
 def is_lazily_read(adata: AnnData) -> bool:
-    return not isinstance(adata.obs, pd.DataFrame) or not isinstance(adata.var, pd.DataFrame)
+    """Say whether any table or fit is still on disk. Some stay there when `obs` and `var` are loaded."""
+    tables = [adata.obs, adata.var, None if adata.raw is None else adata.raw.var, *adata.uns.values()]
+    if not adata.is_view:
+        tables += adata.obsm.values()
+    fits = [entry for entry in adata.uns.values() if is_record(entry)]
+    return any(map(is_lazy_table, tables)) or any(_is_dask(fit.get("factor_covariance")) for fit in fits)
 
 
 def with_annotations(adata: AnnData) -> AnnData:
@@ -24,7 +29,7 @@ def with_annotations(adata: AnnData) -> AnnData:
     stand_in.varm = {name: _with_index(entry, stand_in.var_names) for name, entry in adata.varm.items()}
     # Other entries of `uns` may be large, as images are.
     stand_in.uns = {
-        name: loaded(entry) if is_record(entry) or _is_table(entry) else entry for name, entry in adata.uns.items()
+        name: loaded(entry) if is_record(entry) or is_lazy_table(entry) else entry for name, entry in adata.uns.items()
     }
     if adata.raw is not None:
         stand_in.raw = AnnData(adata.raw.X, var=loaded(adata.raw.var))
@@ -33,14 +38,18 @@ def with_annotations(adata: AnnData) -> AnnData:
 
 def loaded(entry: Any) -> Any:
     """Bring a table, an array or a group of them into memory."""
-    if _is_table(entry):
+    if is_lazy_table(entry):
         return entry.to_memory()
     if isinstance(entry, Mapping):
         return {name: loaded(item) for name, item in entry.items()}
-    return entry.compute() if hasattr(entry, "__dask_graph__") else entry
+    return entry.compute() if _is_dask(entry) else entry
 
 
-def _is_table(entry: Any) -> bool:
+def _is_dask(entry: Any) -> bool:
+    return hasattr(entry, "__dask_graph__")
+
+
+def is_lazy_table(entry: Any) -> bool:
     return hasattr(entry, "to_memory") and hasattr(entry, "columns")
 
 
@@ -50,4 +59,4 @@ def _named(layers: Mapping[str | None, Any]) -> dict[str, Any]:
 
 
 def _with_index(entry: Any, index: pd.Index) -> Any:
-    return entry.to_memory().set_axis(index) if _is_table(entry) else entry
+    return entry.to_memory().set_axis(index) if is_lazy_table(entry) else entry

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 
 import numpy as np
+from scipy import sparse
 
 from .._data.inputs import Aligned
 from .._data.normalisation import NO_LOG, NOT_NORMALISED, Probe
@@ -31,6 +32,10 @@ LARGEST_CHANGE_OF_WHOLE_SHARE = 0.9
 LARGEST_DEPTH_RATIO = 1.1
 ALL_COUNTS = 0.999
 """Features that hold this share of `target_sum` are those over which the cells were normalised."""
+FEWEST_CELLS_FOR_RATIOS = 5
+RANGE_MARGIN = 0.1
+"""The share of their range, in logs, that cells' totals may lie beyond those that the reference recorded."""
+FEWEST_AGREEING = 0.8
 
 FLOOR_SHARE = 0.1
 """A minimum that this share of the cells have is a floor, as zero counts are."""
@@ -61,9 +66,11 @@ def learn_preparations(fit: FitResult, inputs: Mapping[str, Aligned], problem: P
         if not ranges.nearly_whole and ranges.minimum.min() >= 0:
             probe = Probe.sample(inputs[schema.name])
             preparation = preparation._replace(log_base=probe.log_base, target_sum=probe.target_sum)
-            if 0 < probe.target_sum < NOT_NORMALISED:
-                shares = probe.unlogged(probe.log_base).mean(axis=0) / probe.target_sum
-                preparation = preparation._replace(shares=shares.astype(np.float32))
+            if probe.may_be_normalised:
+                values = probe.unlogged(probe.log_base)
+                totals = values.sum(axis=1)
+                total_range = np.array([totals.min(), totals.max()]) / totals.mean()
+                preparation = preparation._replace(means=values.mean(axis=0), total_range=total_range)
         has_floor = ranges.at_minimum >= np.maximum(FLOOR_SHARE * ranges.count, FEWEST_AT_FLOOR)
         # A family with settings has its own account of values past a limit.
         if has_floor.any() and modality.family.link is Link.IDENTITY and not schema.settings:
@@ -136,34 +143,42 @@ class _Comparison:
 
     def _of_normalisation(self) -> Iterator[str]:
         fitted = self.fitted
-        if not fitted.log_base or not self.probe.log_base:
+        if not (fitted.log_base or len(fitted.means)) or not self.probe.may_be_normalised:
             return
-        if self.probe.log_base != fitted.log_base:
-            yield f"was fitted to {_scale(fitted.log_base)}, but the query has {_scale(self.probe.log_base)}"
-        elif fitted.target_sum:
-            yield from self._of_target_sum()
+        probe = self.probe
+        if fitted.log_base and probe.log_base and probe.log_base != fitted.log_base:
+            yield f"was fitted to {_scale(fitted.log_base)}, but the query has {_scale(probe.log_base)}"
+        elif fitted.target_sum and probe.log_base and (difference := self._of_target_sum()):
+            yield f"was fitted {_normalised(fitted.target_sum)}, but {difference}"
+        elif len(fitted.means) and fitted.target_sum != NOT_NORMALISED:
+            yield from self._of_totals()
 
-    def _of_target_sum(self) -> Iterator[str]:
-        fitted = self.fitted
-        target_sum = self.probe.target_sum
-        after = f"was fitted {_normalised(fitted.target_sum)}"
-        if target_sum == NOT_NORMALISED != fitted.target_sum:
-            yield f"{after}, but the query's counts were logged as they are"
-        elif target_sum and _differ(target_sum, fitted.target_sum):
-            yield f"{after}, but with all their genes the query's cells sum to {target_sum:.6g}"
-        elif not target_sum and (fitted.target_sum == NOT_NORMALISED or self.probe.rules_out(fitted.target_sum)):
-            yield f"{after}, but the query's cells have another `target_sum` or other size factors"
-        elif len(fitted.shares):
-            yield from self._of_normalised_genes()
+    def _of_target_sum(self) -> str | None:
+        fitted = self.fitted.target_sum
+        found = self.probe.target_sum
+        if found == NOT_NORMALISED != fitted:
+            return "the query's counts were logged as they are"
+        if found and _differ(found, fitted):
+            return f"with all their genes the query's cells sum to {found:.6g}"
+        if not found and (fitted == NOT_NORMALISED or self.probe.rules_out(fitted)):
+            return "the query's cells have another `target_sum` or other size factors"
+        return None
 
-    def _of_normalised_genes(self) -> Iterator[str]:
-        """Notice genes that were cut before normalising on one side, and after it on the other."""
+    def _of_totals(self) -> Iterator[str]:
+        """Compare the unlogged values of the features that both sides have."""
         assert self.aligned.columns is not None
         is_shared = self.aligned.columns >= 0
         is_shared[self.schema.fitted] = self.modality.present
-        totals = self.probe.unlogged(self.fitted.log_base)[:, self.aligned.columns[is_shared]].sum(axis=1)
-        shares = totals / (self.probe.target_sum or self.fitted.target_sum)
-        fitted_share = self.fitted.shares[is_shared].sum()
+        values = self.probe.unlogged(self.fitted.log_base)[:, self.aligned.columns[is_shared]]
+        fitted_means = self.fitted.means[is_shared]
+        if not (self.fitted.target_sum and self.probe.target_sum):
+            ratio = _common_ratio(values, fitted_means, self.fitted.total_range)
+            if ratio and not self.modality.has_gaps:
+                yield f"has {ratio:.2g} times the fitted values in nearly all features, as from another `target_sum`"
+            return
+        # Genes may have been cut before normalising on one side, and after it on the other.
+        shares = values.sum(axis=1) / self.probe.target_sum
+        fitted_share = fitted_means.sum() / self.fitted.target_sum
         has_all = shares.min() > ALL_COUNTS or (fitted_share > ALL_COUNTS and not self.modality.has_gaps)
         if has_all and _differ(shares.mean(), fitted_share):
             yield (
@@ -216,6 +231,23 @@ def _has_fitted_scores(reference: Stored, query: Container, posterior: Posterior
     shifts = posterior.scores[:, : stored.shape[1]] - stored
     # Unrelated cells would be twice the prior's variance apart.
     return bool(np.mean(shifts**2) < 1 and np.abs(shifts.mean(axis=0)).max(initial=0) < LARGEST_MEAN_SHIFT)
+
+
+def _common_ratio(values: sparse.csr_array, fitted_means: np.ndarray, total_range: np.ndarray) -> float | None:
+    """Find by how much the cells' totals are off, if that is beyond the reference's and nearly all features agree.
+
+    Another cell type raises some features and lowers others. `values` are (cells, features).
+    """
+    means = values.mean(axis=0)
+    is_detected = (means > 0) & (fitted_means > 0)
+    if values.shape[0] < FEWEST_CELLS_FOR_RATIOS or is_detected.sum() < FEWEST_VALUES:
+        return None
+    ratio = np.median(values.sum(axis=1)) / fitted_means.sum()
+    least, greatest = total_range
+    margin = LARGEST_DEPTH_RATIO * (greatest / least) ** RANGE_MARGIN
+    agrees = (means > fitted_means)[is_detected] == (ratio > 1)
+    is_outside = not least / margin <= ratio <= greatest * margin
+    return float(ratio) if is_outside and agrees.mean() > FEWEST_AGREEING else None
 
 
 def _differ(first: float, second: float) -> bool:

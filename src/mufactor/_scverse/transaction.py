@@ -14,7 +14,7 @@ import pandas as pd
 
 from .._util.messages import logger
 from .container import Container
-from .lazy import is_lazily_read
+from .lazy import is_lazy_table
 
 _ABSENT = object()
 
@@ -121,8 +121,9 @@ class Transaction:
         data = self.container.original
         for name, modality in self.container.modalities.items():
             part = data.mod[name] if self.container.is_multimodal else data
-            if is_lazily_read(part):
+            if is_lazy_table(part.obs):
                 part.obs = modality.obs
+            if is_lazy_table(part.var):
                 part.var = modality.var
 
 

@@ -19,8 +19,10 @@ class Preparation(NamedTuple):
     """1 for normalised counts that weren't logged."""
     target_sum: float = 0.0
     """Infinite for logged counts that weren't normalised."""
-    shares: np.ndarray = np.zeros(0)
-    """Each input feature's mean share of `target_sum`."""
+    means: np.ndarray = np.zeros(0)
+    """Each input feature's mean in a few cells, with the logarithm undone, if they may be normalised counts."""
+    total_range: np.ndarray = np.zeros(0)
+    """The least and the greatest of those cells' totals, over their mean."""
     floors: np.ndarray = np.zeros(0)
     """Each fitted feature's minimum if many cells have it, and otherwise minus infinity."""
 
@@ -35,7 +37,8 @@ def read_preparations(source: Fields) -> list[Preparation]:
             whole_share=fields.number("whole_share", least=0),
             log_base=fields.number("log_base", least=0),
             target_sum=float(fields.array("target_sum", "", finite=False)),
-            shares=fields.array("shares", "*"),
+            means=fields.array("means", "*"),
+            total_range=fields.array("total_range", "*"),
             floors=fields.array("floors", "*", finite=False),
         )
         for fields in source.groups("preparations", "M")

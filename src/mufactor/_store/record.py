@@ -77,7 +77,7 @@ class Record:
 def is_record(value: Any) -> bool:
     """Say whether an entry of `uns` is one of ours, even if it is damaged."""
     marks = {"format_version", "factor_names", "factor_covariance", "projected"}
-    return isinstance(value, Mapping) and len(marks & value.keys()) >= 2
+    return isinstance(value, Mapping) and len(marks.intersection(value)) >= 2
 
 
 def open_record(stored: Mapping[str, Any], key: str) -> Fields:

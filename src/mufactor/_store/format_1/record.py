@@ -56,7 +56,8 @@ def _preparations(model: dict[str, Any], target_sums: dict[str, float]) -> dict[
             "whole_share": _WHOLE_SHARES.get(modality["kind_of_values"], 0.5),
             "log_base": np.e if modality["name"] in target_sums else 0.0,
             "target_sum": target_sums.get(modality["name"], 0.0),
-            "shares": np.zeros(0),
+            "means": np.zeros(0),
+            "total_range": np.zeros(0),
             "floors": np.zeros(0),
         }
         for number, modality in model["modalities"].items()
