@@ -65,6 +65,8 @@ def test_assays_in_one_matrix_are_modalities(apart, tmp_path):
     assert_same_scores(adata, apart)
     assert adata.uns["factor"]["params"]["likelihood"][ANTIBODIES] == "gaussian"
     np.testing.assert_allclose(adata.varm["factor_loadings"][10:18], apart["adt"].varm["factor_loadings"], atol=1e-4)
+    of_each = [mf.tl.impute(apart, name, keep_observed=False).X for name in ("adt", "rna")]
+    np.testing.assert_allclose(mf.tl.impute(adata, keep_observed=False).X, np.hstack(of_each), atol=1e-3)
     reordered = adata[:, ::-1].copy()
     for assay, name in ((GENES, "rna"), (ANTIBODIES, "adt")):
         expected = mf.get.residuals(apart, name, kind="fitted")
@@ -154,6 +156,8 @@ def test_a_lazily_read_object_is_fitted_and_its_fit_is_read(tmp_path):
     with pytest.raises(KeyError, match="donors"):
         mf.tl.factor(lazy, 2, donor_key="donors")
     assert not isinstance(lazy.var, pd.DataFrame)
+    mf.tl.factor(lazy, 1, key_added="other")
+    pd.testing.assert_frame_equal(mf.get.scores(lazy), mf.get.scores(tidy), check_index_type=False)
     assert_same_scores(fitted(lazy), tidy)
     assert isinstance(lazy.X, da.Array) and "associations" not in lazy.uns["factor"]
 

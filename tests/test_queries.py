@@ -83,6 +83,15 @@ def test_another_normalisation_is_refused(counts, reference, options, n_cells, c
     assert "X_factor" not in query.obsm
 
 
+def test_another_target_sum_is_refused_where_counts_are_fractional(counts):
+    corrected = counts.copy()
+    corrected.X.data *= np.random.default_rng(0).uniform(0.8, 1, corrected.X.nnz).astype(np.float32)
+    reference = fitted(prepared(corrected))
+    mf.tl.project(renamed(prepared(treated(corrected)))[:, 10:].copy(), reference)
+    with pytest.raises(ValueError, match=r"has 0\.\d+ times the fitted values.*`target_sum`"):
+        mf.tl.project(prepared(treated(corrected), target_sum=1000), reference)
+
+
 def test_a_reference_that_was_cut_first_refuses_a_query_that_was_not(counts):
     with pytest.raises(ValueError, match="normalised over other genes"):
         mf.tl.project(prepared(treated(counts)), fitted(prepared(counts, cut_first=True)))

@@ -56,7 +56,11 @@ def gram_of(parts: list[Matrix], columns: list[Columns], n_sparse: int, last_col
     values = np.empty((len(dense), n_sparse + 1), dtype)
     places = np.empty(values.shape, np.uint16)
     of_zeros = np.zeros(dense.shape[1], dtype)
-    splits = [_Split.of(of_part, n_sparse, n_dense, dtype) for of_part in columns]
+    # A part is standardised in its own precision, as its units may be beyond the range of single.
+    splits = [
+        _Split.of(of_part, n_sparse, n_dense, np.result_type(dtype, part.dtype))
+        for of_part, part in zip(columns, parts, strict=True)
+    ]
     for split in splits:
         of_zeros[split.dense_place] = -split.origin * split.factor
 

@@ -7,6 +7,7 @@ the cells' units. None of this depends on which genes the cells express.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,7 +24,8 @@ DASK_CELLS = 2000
 """In Dask the cells are taken from among the first, as reading any row costs its whole chunk."""
 
 NO_LOG = 1.0
-BASES = (np.e, 2.0, 10.0, NO_LOG)
+NATURAL = math.e
+BASES = (NATURAL, 2.0, 10.0, NO_LOG)
 LARGEST_LOG = 50
 """Values are cut off here, so that undoing a logarithm can't overflow."""
 NOT_NORMALISED = np.inf
@@ -72,8 +74,11 @@ class Probe:
     @cached_property
     def log_base(self) -> float:
         """The base under which the cells have one total, or else under which most have a unit."""
-        if (self.values.data % 1 == 0).all() or self.values.data.min() < 0:
+        if np.array_equal(self.values.data, np.floor(self.values.data)) or self.values.data.min() < 0:
             return 0.0
+        # The usual case is settled at once. Only tiny values look alike under several bases.
+        if self._spread_of_totals(NATURAL) < SUM_TOLERANCE and self.values.data.max() > 1:
+            return NATURAL
         spreads = {base: self._spread_of_totals(base) for base in BASES}
         if min(spreads.values()) < SUM_TOLERANCE:
             return min(spreads, key=spreads.__getitem__)
@@ -96,7 +101,7 @@ class Probe:
         if not self.log_base:
             return 0.0
         if self._spread_of_totals(self.log_base) < SUM_TOLERANCE:
-            return float(np.median(self.unlogged(self.log_base).sum(axis=1)))
+            return float(np.median(self._totals(self.log_base)))
         if len(self.units) and np.median(np.abs(self.units - 1)) < LEVEL_TOLERANCE:
             return NOT_NORMALISED
         return _least_common_multiple(np.unique(self.units))
@@ -111,7 +116,7 @@ class Probe:
         """Undo a logarithm, the natural one if its base is unknown."""
         values = self.values
         return sparse.csr_array(
-            (_unlogged(values.data, base or np.e), values.indices, values.indptr), shape=values.shape
+            (_unlogged(values.data, base or NATURAL), values.indices, values.indptr), shape=values.shape
         )
 
     def rules_out(self, target_sum: float) -> bool:
@@ -126,8 +131,11 @@ class Probe:
         distinct = np.unique(np.rint(totals).astype(np.int64))
         return len(distinct) > 1 and (len(distinct) - 1) * np.log(np.gcd.reduce(distinct)) > -np.log(LARGEST_CHANCE)
 
+    def _totals(self, base: float) -> np.ndarray:
+        return np.add.reduceat(_unlogged(self.values.data, base), self.values.indptr[:-1])
+
     def _spread_of_totals(self, base: float) -> float:
-        totals = self.unlogged(base).sum(axis=1)
+        totals = self._totals(base)
         if len(totals) < FEWEST_CELLS_FOR_SUMS or totals.max() > LARGEST_SUM:
             return np.inf
         return float(np.ptp(totals) / totals.max())

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from .._data.inputs import Aligned
-from .._data.normalisation import NO_LOG, NOT_NORMALISED, Probe
+from .._data.normalisation import NATURAL, NO_LOG, NOT_NORMALISED, Probe
 from .._fit.result import FitResult
 from .._model.families import Link
 from .._model.problem import Problem
@@ -257,7 +257,7 @@ def _differ(first: float, second: float) -> bool:
 def _scale(log_base: float) -> str:
     if log_base == NO_LOG:
         return "normalised counts without `log1p`"
-    return "`log1p` of counts" if log_base == np.e else f"logarithms to base {log_base:g}"
+    return "`log1p` of counts" if log_base == NATURAL else f"logarithms to base {log_base:g}"
 
 
 def _normalised(target_sum: float) -> str:

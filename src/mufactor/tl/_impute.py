@@ -31,7 +31,8 @@ def impute(
     data
         An object after :func:`factor` or :func:`project`.
     modality
-        The modality to predict. It may be one that a projected object lacks altogether.
+        The modality to predict. It may be one that a projected object lacks altogether. By default, all the
+        assays of an AnnData.
     features
         Some of its fitted features. By default all.
     gene_symbols
@@ -57,8 +58,10 @@ def impute(
     """
     stored = Stored(data, key)
     named = stored.features(gene_symbols)
-    index = named.modality_index(modality)
-    chosen, labels = stored.fit.schema.reported.choose(named, named.modalities[index], features)
+    is_one_matrix = not stored.container.is_multimodal and stored.origin.modalities.keys() == set(named.modalities)
+    if modality is not None or not is_one_matrix:
+        modality = named.modalities[named.modality_index(modality)]
+    chosen, labels = stored.fit.schema.reported.choose(named, modality, features)
     posterior = FittedData(stored).posterior()
     mean, variance, values = gather(posterior, chosen.originals, Corrected(stored.fit.transfer, posterior))
     imputed = np.isnan(values)
