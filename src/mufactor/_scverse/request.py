@@ -119,7 +119,10 @@ def _read_mask(assay: Assay, request: Any) -> np.ndarray | None:
     is_in_var = assay.var_rows >= 0
     if request is None or (isinstance(request, _WherePresent) and request not in assay.adata.var):
         return None if is_in_var.all() else is_in_var
-    flags = assay.per_feature(request, "`mask_var`").astype(object)
+    flags = assay.per_feature(request, "`mask_var`")
+    if flags.dtype == bool:
+        return flags.to_numpy() & is_in_var
+    flags = flags.astype(object)
     if not flags.dropna().isin([True, False]).all():
         raise ValueError(f"`mask_var` must be True or False for each feature of {assay.name!r}.")
     return flags.isin([True]).to_numpy() & is_in_var
