@@ -102,6 +102,15 @@ def test_assays_can_be_chosen_masked_or_kept_together(apart):
         fitted(gappy)
 
 
+def test_positions_count_the_rows_of_var():
+    adata = simulated()
+    adata.var["feature_types"] = [GENES] * 14 + [ANTIBODIES] * 6
+    adata.raw = adata[:, ::-1].copy()
+    for use_raw in (False, True):
+        mf.tl.factor(adata, 1, programs={"first": range(5)}, use_raw=use_raw)
+        assert np.flatnonzero(adata.varm["factor_loadings"][:, 0]).tolist() == list(range(5))
+
+
 def test_a_modality_of_a_mudata_may_hold_several_assays(apart):
     mdata = fitted(mudata.MuData({"cite": joined(apart)}), likelihood={f"cite ({GENES})": "negative_binomial"})
     assert_same_scores(mdata, apart)
@@ -212,6 +221,9 @@ def test_series_of_features_go_by_name():
     assert fitted(adata, mask_var=mask[mask]).var["factor_used"].tolist() == mask.tolist()
     with pytest.raises(ValueError, match="`mask_var` of 'X' is labelled 'other"):
         fitted(adata, mask_var=mask.add_prefix("other"))
+    with pytest.raises(ValueError, match="numbered out of order"):
+        fitted(adata, mask_var=mask.reset_index(drop=True).sort_values())
+    assert mf.get.residuals(adata, features=mask[::-1]).columns.tolist() == adata.var_names[14::-1].tolist()
     mf.tl.factor(adata, 1, programs={"flagged": ~mask[::-1]})
     assert (adata.varm["factor_loadings"][:, 0] != 0).tolist() == (~mask).tolist()
 

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._data.inputs import cell_labels
+from .._data.matrices import unmasked
 from .._util.estimators import refitting
 from .._util.labelled import by_cell
 from .cells import Cells
@@ -89,7 +90,7 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """Fit the model. `y` is ignored."""
         options = ClassOptions(**self.get_params())
         with refitting(self) as model:
-            values = validate_data(model, X, dtype=np.float64, ensure_min_samples=2)
+            values = validate_data(model, unmasked(X), dtype=np.float64, ensure_min_samples=2)
             model.fit_, _ = fit_classes(values, _in_order(X, annotations), options)
         return self
 
@@ -195,7 +196,7 @@ class LatentClassModel(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _infer(self, X: Any, annotations: dict[str, Any]) -> tuple[ClassFit, Cells]:
         fitted = self._fitted
-        values = validate_data(self, X, dtype=np.float64, reset=False)
+        values = validate_data(self, unmasked(X), dtype=np.float64, reset=False)
         return fitted.infer(values, _in_order(X, annotations), reuse=True)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -133,6 +133,10 @@ class Container:
         The object's own column wins over its modalities', unless one of them is `prefer`red. With `strict` it must
         group the cells as they do.
         """
+        if not isinstance(key, Hashable):
+            raise TypeError(
+                f"Expected the name of an `obs` column, not a {type(key).__name__}. Store it in `obs` first."
+            )
         copies = list(self._copies(key))
         if not copies:
             raise KeyError(unknown("obs column", key, self.column_names()))

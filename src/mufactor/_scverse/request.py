@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,7 @@ def read_request(container: Container, selection: Selection, options: Options) -
 
     reader = MatrixReader()
     modalities = {name: reader.read(assay, layers[name], mask=masks[name]) for name, assay in assays.items()}
+    options = _with_input_positions(assays, options)
     if selection.gene_symbols is not None:
         check_var_column(container, selection.gene_symbols)
         options = _without_symbols(assays, selection.gene_symbols, options)
@@ -194,6 +196,24 @@ def _setting(assay: Assay, key: str, value: Any) -> Any:
     if np.ndim(value) == 0 and not isinstance(value, str):
         return value
     return assay.per_feature(value, f"`{key}`").to_numpy(dtype=float, na_value=np.nan)
+
+
+def _with_input_positions(assays: dict[str, Assay], options: Options) -> Options:
+    """Renumber the positions in programs and links, which count the rows of `var`, as the assays' features stand."""
+    if not (options.programs or options.residual_links):
+        return options
+    sizes = dict(sorted((assay.modality, assay.adata.n_vars) for assay in assays.values()))
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    positions = [
+        np.where(assay.var_rows >= 0, starts[assay.modality] + assay.var_rows, -1) for assay in assays.values()
+    ]
+    place_of = {position: place for place, position in enumerate(np.concatenate(positions).tolist()) if position >= 0}
+
+    def renumbered(features: list[FeatureName]) -> list[FeatureName]:
+        return [place_of.get(name, f"position {name}") if isinstance(name, int) else name for name in features]
+
+    programs = {program: renumbered(features) for program, features in options.programs.items()}
+    return replace(options, programs=programs, residual_links=[renumbered(pair) for pair in options.residual_links])
 
 
 def _without_symbols(assays: dict[str, Assay], gene_symbols: str, options: Options) -> Options:

@@ -16,15 +16,19 @@ _BY_POSITION = "or drop its labels, as with `.to_numpy()` or `.reset_index(drop=
 def by_feature(values: Any, names: Iterable[str], what: str) -> Any:
     """Put a Series in the order of the features, with NaN for those that it lacks. Anything else is left alone.
 
-    A Series that is only numbered goes by position.
+    A Series that is only numbered, in rising order, goes by position.
     """
     if not isinstance(values, pd.Series):
         return values
     features = pd.Index(names).astype(str)
     labels = values.index.astype(str)
     is_numbered = pd.api.types.is_integer_dtype(values.index) and not features.isin(labels).all()
-    if labels.equals(features) or _is_default(values.index) or (is_numbered and len(values) == len(features)):
+    if labels.equals(features) or _is_default(values.index):
         return values
+    if is_numbered and len(values) == len(features):
+        if values.index.is_monotonic_increasing:
+            return values
+        raise ValueError(f"{what} is numbered out of order. Label it with the features' names, {_BY_POSITION}.")
     is_used = labels.isin(features)
     if not is_used.any():
         raise ValueError(

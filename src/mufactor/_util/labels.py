@@ -61,7 +61,9 @@ def complete_labels(values: Any, n_cells: int, what: str) -> pd.Categorical:
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
-    """Accept one name, several or none."""
+    """Accept one name, several or none, or a Series of flags that is labelled with them."""
+    if isinstance(names, pd.Series) and pd.api.types.is_bool_dtype(names):
+        names = names.index[names.to_numpy(dtype=bool, na_value=False)]
     if names is None:
         return []
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
