@@ -130,6 +130,16 @@ def test_extreme_cells_of_the_reference_project_with_any_genes(counts, scale):
         mf.tl.project(query[:, 10:].copy(), reference)
 
 
+def test_levels_below_the_reference_s_lowest_are_no_sign_of_scaling():
+    values = mf.datasets.simulate(400, {"cnv": 30}, n_factors=3)["cnv"].X
+    levels = np.rint(helpers.centred(values) / values.std(axis=0))
+    reference = anndata.AnnData(np.clip(levels[:200], -1, 2))
+    mf.tl.factor(reference, 3)
+    query = renamed(anndata.AnnData(np.clip(levels[200:], -2, 2)))
+    mf.tl.project(query, reference)
+    assert query.obsm["X_factor"].std() == pytest.approx(reference.obsm["X_factor"].std(), rel=0.25)
+
+
 def test_an_outlier_of_the_reference_projects():
     adata = mf.datasets.simulate(3000, {"rna": 30}, n_factors=3)["rna"].copy()
     adata.X[0] += np.random.default_rng(0).normal(0, 8, 30) * adata.X.std(axis=0)

@@ -78,6 +78,12 @@ def other_units(case):
 def useless_features(case):
     case.values["protein constant"] = 2.5
     case.values["protein unmeasured"] = np.nan
+    case.values["protein rare"] = 7.5 * (np.arange(len(case.values)) < 2)
+
+
+def a_stray_fraction(case):
+    if case.has_counts:
+        case.values.loc[case.values["gene0"].idxmax(), "gene0"] += 0.01
 
 
 def a_duplicate_feature(case):
@@ -93,6 +99,8 @@ def empty_rows(case):
     extra = case.obs.iloc[:5].add_prefix("empty ", axis=0)
     case.obs = pd.concat([case.obs, extra])
     case.values = case.values.reindex(case.obs.index)
+    if case.has_counts:
+        case.values.loc[extra.index, case.values.columns.str.startswith("gene")] = 0
 
 
 def coded_labels(case):
@@ -103,6 +111,7 @@ def coded_labels(case):
 CHANGES = [
     other_units,
     useless_features,
+    a_stray_fraction,
     a_duplicate_feature,
     masked_out_features,
     empty_rows,

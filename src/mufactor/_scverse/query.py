@@ -66,14 +66,14 @@ def learn_preparations(fit: FitResult, inputs: Mapping[str, Aligned], problem: P
         if not ranges.nearly_whole and ranges.minimum.min() >= 0:
             probe = Probe.sample(inputs[schema.name])
             preparation = preparation._replace(log_base=probe.log_base, target_sum=probe.target_sum)
-            if probe.may_be_normalised:
+            if probe.may_be_normalised and not modality.has_gaps:
                 values = probe.unlogged(probe.log_base)
                 totals = values.sum(axis=1)
                 total_range = np.array([totals.min(), totals.max()]) / totals.mean()
                 preparation = preparation._replace(means=values.mean(axis=0), total_range=total_range)
         has_floor = ranges.at_minimum >= np.maximum(FLOOR_SHARE * ranges.count, FEWEST_AT_FLOOR)
-        # A family with settings has its own account of values past a limit.
-        if has_floor.any() and modality.family.link is Link.IDENTITY and not schema.settings:
+        # A scale of whole numbers may have lower levels, and a family with settings has its own account of limits.
+        if has_floor.any() and not ranges.nearly_whole and not schema.settings:
             preparation = preparation._replace(floors=np.where(has_floor, ranges.minimum, -np.inf))
         preparations.append(preparation)
     return preparations
