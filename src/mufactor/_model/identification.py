@@ -182,7 +182,7 @@ def _locally_identified(structure: Structure, links: Sequence[tuple[int, int]]) 
     # What can't be found when all other parameters are known can't be found at all. The many features outside a small
     # program determine the free factors, so those count as known.
     for programs in _small_programs(mask[:, : structure.n_programs]):
-        is_member = mask[:, programs].any(axis=1)
+        is_member = mask[:, programs].sum(axis=1) > 0
         pairs = [pair for pair in program_pairs if pair[0] in programs or pair[1] in programs]
         inner_links = [link for link in links if is_member[list(link)].all()]
         if point.count_undetermined(np.flatnonzero(is_member), structure.n_programs, pairs, inner_links):
