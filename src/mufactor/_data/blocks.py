@@ -32,6 +32,8 @@ class Blocks:
 
     sources: Sequence[Source]
     cells: np.ndarray
+    grain: int = 1
+    """Blocks start at multiples of this many cells, unless they follow Dask's chunks."""
     _cache: dict[int, Block] = field(default_factory=dict, init=False)
     _tasks: list[list[Any]] = field(default_factory=list, init=False)
     _n_dask_passes: int = field(default=0, init=False)
@@ -51,6 +53,11 @@ class Blocks:
         if is_sorted or not self.in_memory:
             return self
         return Blocks(self.sources, self.cells[order])
+
+    def in_multiples_of(self, grain: int) -> Blocks:
+        """Cut the same cells so that tiles of this many are the same for any number of blocks."""
+        is_dask = any(source.is_dask for source in self.sources)
+        return self if is_dask or len(self.pieces) == 1 else Blocks(self.sources, self.cells, grain)
 
     def take(self, cells: np.ndarray) -> Blocks:
         """Keep some cells, and number them from zero. If they are few, they are read from disk or Dask only once."""
@@ -105,7 +112,9 @@ class Blocks:
             # Give all threads equally many.
             n_threads = parallel.n_threads()
             n_blocks = math.ceil(n_blocks / n_threads) * n_threads
-        return np.array_split(self.cells, min(n_blocks, n_cells))
+        n_grains = math.ceil(n_cells / self.grain)
+        starts = [grains[0] * self.grain for grains in np.array_split(np.arange(n_grains), min(n_blocks, n_grains))]
+        return np.split(self.cells, starts[1:])
 
     def _total_in_dask(self, work: Callable[..., Any], per_cell: Sequence[np.ndarray]) -> Any:
         from . import dask

@@ -14,7 +14,7 @@ from .._data.source import Block, Part
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._util import linalg, parallel
-from .._util.grouping import mean_by, sum_by, tiles
+from .._util.grouping import mean_by, sum_by, tile_rows, tiles
 from .prediction import Prediction
 from .shared_error import SharedCovariances, SharedError
 
@@ -110,6 +110,8 @@ class Posterior:
         """
         problem = self.problem
         blocks = problem.blocks if cells is None else Blocks(problem.blocks.sources, cells)
+        # Some approximations rest on a tile's averages, so the tiles mustn't depend on the number of threads.
+        blocks = blocks.in_multiples_of(tile_rows(problem.n_features, TILE_ENTRIES))
         return blocks.total(
             partial(_Predictor(self).over_block, work),
             np.arange(problem.n_cells),

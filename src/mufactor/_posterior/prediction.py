@@ -96,10 +96,19 @@ class Prediction:
         if self.modality.family.is_conjugate:
             return (self.values - mean) / np.sqrt(variance + self.noise.dispersion)
         below, upto = self.cdf(np.nan_to_num(self.values))
-        # Each tile has its own stream, so that the order in which threads finish doesn't matter.
-        rng = np.random.default_rng([seed, self.modality.features.start, int(self.cells[0])])
-        quantile = below + rng.random(mean.shape) * (upto - below)
+        quantile = below + self._uniform(seed) * (upto - below)
         return np.where(np.isnan(self.values), np.nan, _probit(quantile))
+
+    def _uniform(self, seed: int) -> np.ndarray:
+        """Give each cell its own stretch of one random stream, so that it doesn't matter which tile holds it."""
+        stream = np.random.PCG64([seed, self.modality.features.start])
+        rng = np.random.Generator(stream)
+        draws = np.empty(self.values.shape)
+        n_cells_skipped = np.diff(self.cells, prepend=-1) - 1
+        for row, n_skipped in zip(draws, n_cells_skipped.tolist(), strict=True):
+            stream.advance(n_skipped * len(row))
+            rng.random(out=row)
+        return draws
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
         """`P(Y < values)` and `P(Y <= values)`, predicted without the entries themselves: (2, cells, features)."""

@@ -82,9 +82,14 @@ def runs(groups: np.ndarray) -> Iterator[tuple[int, slice]]:
         yield int(groups[start]), slice(start, stop)
 
 
+def tile_rows(n_columns: int, entries: int) -> int:
+    """Count the rows of a full tile."""
+    return max(entries // max(n_columns, 1), 32)
+
+
 def tiles(n_rows: int, n_columns: int, entries: int = 2**19) -> list[slice]:
     """Cut rows into pieces that are small enough to work on densely."""
-    step = max(entries // max(n_columns, 1), 32)
+    step = tile_rows(n_columns, entries)
     return [slice(first, min(first + step, n_rows)) for first in range(0, n_rows, step)]
 
 

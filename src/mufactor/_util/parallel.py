@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from functools import cache
 from threading import Lock
 from typing import Any
 
+import joblib
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -19,8 +21,12 @@ THREADED_PRODUCTS = 2**24
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _limits(user_api: str) -> list[int]:
+    return [pool["num_threads"] for pool in _libraries().select(user_api=user_api).info()]
 
 
 class _Loan:
@@ -37,7 +43,14 @@ _is_worker = ContextVar("is_worker", default=False)
 
 def n_threads() -> int:
     """Count the threads that BLAS may use, so that `OMP_NUM_THREADS` and `threadpool_limits` bind us too."""
-    return _loan.n_threads or max((pool["num_threads"] for pool in _blas().info()), default=1)
+    return _loan.n_threads or max(_limits("blas"), default=0) or _n_threads_without_blas()
+
+
+def _n_threads_without_blas() -> int:
+    """Count the cores, within OpenMP's limits. threadpoolctl doesn't see Accelerate, which is macOS's BLAS."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    allowed = int(asked) if asked.isdecimal() else 0
+    return min([allowed or joblib.cpu_count(), *_limits("openmp")])
 
 
 @contextmanager
@@ -49,7 +62,7 @@ def instead_of_blas() -> Iterator[None]:
         return
     try:
         _loan.n_threads = n_threads()
-        with _blas().limit(limits=1):
+        with _libraries().select(user_api="blas").limit(limits=1):
             yield
     finally:
         _loan.n_threads = None

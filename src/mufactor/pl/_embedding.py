@@ -139,5 +139,6 @@ def _find_embedding(stored: Stored, basis: str) -> tuple[str | None, str]:
         known += [prefix + name for name in stored.container.embedding_names(modality)]
     raise KeyError(
         f"There is no embedding {basis!r}, only {listing(known, 10)}. For a UMAP, run "
-        f"`sc.pp.neighbors(data, use_rep={stored.keys.scaled!r})` and `sc.tl.umap(data)`."
+        f"`sc.pp.neighbors(data, use='obsm.{stored.keys.scaled}')` (before scanpy 1.13, "
+        f"`use_rep={stored.keys.scaled!r}`) and `sc.tl.umap(data)`."
     )
