@@ -262,7 +262,7 @@ class TestCovariates:
         projections = []
         for recorded in (dose, dose.where(has_adt, 0)):
             mdata.obs["dose"] = recorded
-            mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ dose"}, moderate=False)
+            mf.tl.factor(mdata, 2, donor_key="donor", covariates={"adt": "~ I(dose)"}, moderate=False)
             projections.append(np.asarray(mdata.obsm["factor_projections"]))
         np.testing.assert_allclose(projections[0], projections[1], atol=0.01)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from .._util.formula import model_matrix, parse, tidy_table
+from .._util.formula import ModelMatrix, empty_cell, parse, tidy_table
 from .._util.grouping import constant_within, cross, mean_by
-from .._util.labels import is_number
+from .._util.labels import as_label, as_names, is_number
 from .._util.messages import listing
 from .hypotheses import Hypothesis, find_level, of_levels, of_terms, of_weights
 from .regression import NEGLIGIBLE, UnitModel
@@ -29,6 +30,7 @@ MOST_LEVELS_NAMED = 3
 class UnitDesign:
     """It knows nothing of the responses. The matrix may be rank deficient, so ask for `obstacles` before testing."""
 
+    formula: str
     matrix: np.ndarray
     """(units, coefficients)."""
     term_of_coefficient: list[str]
@@ -57,24 +59,23 @@ class UnitDesign:
         """
         if contrast is not None and terms is not None:
             raise ValueError("`contrast` and `terms` both say what to test. Give one of them.")
-        tidy = _with_references(tidy_table(formula, table), reference or {})
+        tidy = tidy_table(formula, table).astype(dict.fromkeys(parse(formula).coded_columns, "category"))
+        tidy = _with_references(tidy, reference or {})
         for name, column in tidy.items():
             if column.nunique() < 2:
                 raise ValueError(f"{name!r} is {str(column.iloc[0])!r} in every cell, so there is nothing to compare.")
-        encoded = model_matrix(parse(f"{formula} + 1"), tidy)
-        spec = encoded.model_spec
-        term_of_coefficient = []
-        for term, coefficients in spec.term_indices.items():
-            term_of_coefficient += [str(term) for _ in coefficients]
+        encoded = ModelMatrix.of(formula, tidy)
+        term_of_coefficient = [term.name for term in encoded.terms for _ in term.coefficients]
 
         if contrast is None:
-            hypotheses = of_terms(spec, terms)
+            hypotheses = of_terms(encoded, terms)
         elif isinstance(contrast, Mapping):
-            hypotheses = [of_weights(spec, contrast)]
+            hypotheses = [of_weights(encoded, contrast)]
         else:
-            hypotheses = [of_levels(spec, contrast, tidy)]
+            hypotheses = [of_levels(encoded, contrast, tidy)]
         design = cls(
-            matrix=encoded.to_numpy(dtype=float),
+            formula=formula,
+            matrix=encoded.values,
             term_of_coefficient=term_of_coefficient,
             table=tidy,
             donor=np.asarray(donor),
@@ -158,10 +159,13 @@ class UnitDesign:
         return UnitModel(self.matrix, self.donor)
 
     def _why_untestable(self, hypothesis: Hypothesis) -> str:
+        is_estimable = self._model.is_estimable(hypothesis.weights)
+        if not is_estimable and (reason := empty_cell(self.formula, self.table, among=self._involved(hypothesis))):
+            return reason
         scarce = self._scarce_levels(hypothesis.columns)
         if scarce:
             return f"too few donors. {scarce} Each group needs at least 2, since donors are the replicates."
-        if self._model.is_estimable(hypothesis.weights):
+        if is_estimable:
             return (
                 f"too few donors. With {self.n_donors} donors and {self._model.rank} coefficients, the estimate rests "
                 "on a single donor. Use fewer terms, or merge rare levels."
@@ -183,16 +187,19 @@ class UnitDesign:
         n_donors = pd.Series(self.donor).groupby([self.table[name].array for name in names], observed=False).nunique()
         sentences = []
         for levels, count in n_donors[n_donors < 2].head(MOST_LEVELS_NAMED).items():
-            settings = [f"{name}={str(level)!r}" for name, level in zip(names, np.atleast_1d(levels), strict=True)]
+            settings = [f"{name}={as_label(level)!r}" for name, level in zip(names, np.atleast_1d(levels), strict=True)]
             sentences.append(f"{', '.join(settings)} has {count}.")
         return " ".join(sentences)
 
+    def _involved(self, hypothesis: Hypothesis) -> list[str]:
+        """Name the terms whose columns depend on each other in a way that leaves the hypothesis open."""
+        is_involved = (np.abs(self._model.undetermined(hypothesis.weights)) > NEGLIGIBLE).any(axis=0)
+        return as_names(compress(self.term_of_coefficient, is_involved.tolist()))
+
     def _confounders(self, hypothesis: Hypothesis) -> list[str]:
         """Name the other terms whose columns depend on the tested ones."""
-        terms = np.array(self.term_of_coefficient, dtype=object)
-        tested = terms[hypothesis.weights.any(axis=0)]
-        is_involved = (np.abs(self._model.undetermined(hypothesis.weights)) > NEGLIGIBLE).any(axis=0)
-        return [term for term in pd.unique(terms[is_involved]) if term != INTERCEPT and term not in tested]
+        tested = set(compress(self.term_of_coefficient, hypothesis.weights.any(axis=0)))
+        return [term for term in self._involved(hypothesis) if term != INTERCEPT and term not in tested]
 
 
 def _with_references(table: pd.DataFrame, reference: Mapping[str, Any]) -> pd.DataFrame:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from .._util.formula import Encoder, columns_of
+from .._util.formula import Encoder, check_codes, check_spelling, columns_of
 from .._util.grouping import mean_by
 from .._util.labels import by_modality
 from .._util.linalg import dependent_columns
@@ -86,11 +86,14 @@ class Design:
         observed: np.ndarray,
     ) -> tuple[Design, np.ndarray]:
         """Learn the encoding, check that every coefficient is identified, and return it with the matrix."""
+        check_formulas(covariates, latent_covariates, obs if isinstance(obs, pd.DataFrame) else ())
         terms = []
         names = ["Intercept"]
         columns = [np.ones(len(observed))]
         for formula, target in _formulas(covariates, latent_covariates, modalities):
             table, needed = _table(formula, target, obs, modalities, observed)
+            if target != LATENT:
+                check_codes(formula, table)
             table = table[needed]
             encoder = Encoder.learn(formula, table)
             places = []
@@ -138,10 +141,21 @@ class Design:
             )
 
 
+def check_formulas(
+    covariates: str | Mapping[str, str] | None, latent_covariates: str | None, columns: Collection[object]
+) -> None:
+    """Look for slips in a new fit's formulas, given the names of all `columns` that they could mean."""
+    on_features = covariates.values() if isinstance(covariates, Mapping) else [covariates]
+    for formula in (*on_features, latent_covariates):
+        if formula is not None:
+            check_spelling(formula, columns)
+
+
 def _place(name: str, column: np.ndarray, names: list[str], columns: list[np.ndarray]) -> int:
     """Share a column that an earlier modality has with the same values, or else add it. Return its place."""
     for place, other in enumerate(columns):
-        if names[place] != name:
+        # A user's column may be called "Intercept" too.
+        if place == 0 or names[place] != name:
             continue
         differs = np.abs(other - column) > 0  # False where either is NaN.
         if not differs.any():

@@ -14,7 +14,9 @@ from sklearn.utils import check_scalar
 from .._checks.diagnose.checked import Checked
 from .._checks.diagnose.contrasts import Retest
 from .._compare.design import Contrast, UnitDesign
-from .._util.formula import columns_of, tidy_table
+from .._compare.hypothesis_tests import Method
+from .._util.formula import check_spelling, columns_of, tidy_table
+from .._util.labels import as_names
 from .._util.messages import listing, logger
 from .replicates import read_tested_replicates
 from .results import Result, current_results, load_result
@@ -40,7 +42,13 @@ class Comparison:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Comparison:
-        return cls(**{known.name: arguments[known.name] for known in fields(cls) if known.name in arguments})
+        """Take these from all of a tool's arguments, as they were given or stored."""
+        given = cls(**{known.name: arguments[known.name] for known in fields(cls) if known.name in arguments})
+        terms = None if given.terms is None else as_names(given.terms)
+        return replace(given, terms=terms, independent=bool(given.independent))
+
+    def how(self) -> Method:
+        return Method.of(self.method, self.n_permutations, self.rng)
 
     def columns(self, stored: Stored) -> list[str | None]:
         """Name the `obs` columns that its result rests on."""
@@ -64,6 +72,7 @@ class Comparison:
         return found, self._without_fitted_terms(design, dict(found.columns_in_fit()))
 
     def _read_table(self, stored: Stored) -> pd.DataFrame:
+        check_spelling(self.formula, stored.container.column_names())
         names = columns_of(self.formula)
         donor = self.donor_key or stored.origin.donor_key
         if donor in names:

@@ -14,7 +14,7 @@ from .._checks.diagnose.finding import Finding, Judge, by_check, by_part
 from .._checks.residual_structure import ResidualStructure
 from .._checks.residuals import MOST_ENTRIES, ResidualSample, enough_cells
 from .._store.options import readable
-from .._util.labels import is_number
+from .._util.labels import is_number, may_be_codes
 from .._util.messages import listing, logger
 from . import obs_columns
 from .cell_sample import CellSample
@@ -148,13 +148,17 @@ def _obs_findings(sample: CellSample, checked: Checked, named: _NamedColumns) ->
     variables = obs_columns.as_variables(others, sample.cells)
     return [
         *depth.depth(checked, obs_columns.as_numbers(depths, sample.cells)),
-        *_unit_dependence(sample, checked, variables, named.obs_keys),
+        *_unit_dependence(sample, checked, others, variables, named.obs_keys),
         *_invariance(sample, checked, variables.select_dtypes("category"), named.groupby),
     ]
 
 
 def _unit_dependence(
-    sample: CellSample, checked: Checked, available: pd.DataFrame, named: dict[str, pd.Series] | None
+    sample: CellSample,
+    checked: Checked,
+    in_obs: dict[str, pd.Series],
+    available: pd.DataFrame,
+    named: dict[str, pd.Series] | None,
 ) -> list[Finding]:
     if named is None:
         accounted_for = [*obs_columns.modelled(sample.stored), *columns_under_test(sample.stored)]
@@ -163,7 +167,8 @@ def _unit_dependence(
     else:
         table = obs_columns.required(named, sample.cells, "obs_keys")
         technical = set(named)
-    return columns.unit_dependence(checked, table, technical)
+    codes = [name for name, column in (named or in_obs).items() if may_be_codes(column)]
+    return columns.unit_dependence(checked, table, technical, codes)
 
 
 def _invariance(

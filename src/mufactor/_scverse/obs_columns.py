@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .._util.formula import columns_of
-from .._util.labels import as_categorical, as_variable, by_modality, is_number
+from .._util.labels import as_categorical, as_variable, by_modality, is_number, may_be_codes
 from .._util.messages import listing
 from .container import Container
 from .stored import Stored
@@ -26,7 +26,6 @@ TECHNICAL = re.compile(
 MOST_LEVELS = 500
 FEWEST_CELLS_PER_LEVEL = 3
 """On average."""
-MOST_CODES = 50
 
 
 def all_columns(stored: Stored) -> dict[str, pd.Series]:
@@ -80,12 +79,6 @@ def as_numbers(columns: Mapping[str, pd.Series], cells: np.ndarray) -> pd.DataFr
     return pd.DataFrame(numbers, pd.RangeIndex(len(cells)))
 
 
-def may_be_codes(numbers: np.ndarray) -> bool:
-    """Say whether these are a few distinct whole numbers, as the codes of batches would be."""
-    distinct = pd.unique(numbers[np.isfinite(numbers)])
-    return len(distinct) <= MOST_CODES and bool((distinct % 1 == 0).all())
-
-
 def as_variables(columns: Mapping[str, pd.Series], cells: np.ndarray, labels: bool = False) -> pd.DataFrame:
     """Take some cells as floats or categoricals. Constants, and labels that few cells share, are left out.
 
@@ -99,7 +92,7 @@ def as_variables(columns: Mapping[str, pd.Series], cells: np.ndarray, labels: bo
         except TypeError:  # Lists and the like can't be labels.
             continue
         if is_number(values):
-            variable = as_categorical(values) if labels or may_be_codes(variable) else _finite(variable)
+            variable = as_categorical(values) if labels or may_be_codes(column) else _finite(variable)
         if _can_be_compared(variable):
             variables[name] = variable
     return pd.DataFrame(variables, pd.RangeIndex(len(cells)))

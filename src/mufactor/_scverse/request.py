@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.inputs import Observations
+from .._model.design import check_formulas
 from .._model.families import Likelihood
 from .._model.options import FeatureName, Options
 from .._prepare.features import Features
@@ -77,6 +78,7 @@ def read_request(container: Container, selection: Selection, options: Options) -
         likelihood=_resolve_settings(assays, _only_for(assays, available, options.likelihood)),
         covariates=_only_for(assays, available, options.covariates),
     )
+    check_formulas(options.covariates, options.latent_covariates, container.column_names())
     origin = Origin(
         donor_key=selection.donor_key,
         sample_key=selection.sample_key,

@@ -7,13 +7,35 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from natsort import natsorted
 
 from .messages import unknown
 
+MOST_CODES = 50
+MOST_SCATTERED_CODES = 20
+MOST_SKIPPED_CODES = 0.2
+"""As a share of the codes in use."""
+
 
 def is_number(column: pd.Series) -> bool:
-    """Say whether a column holds numbers. Its type decides, and anything else holds labels."""
+    """Say whether a column holds numbers. Text, flags and categoricals hold labels, whatever they look like."""
+    if column.dtype == object:
+        return pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float")
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
+
+
+def may_be_codes(column: pd.Series) -> bool:
+    """Say whether numbers might as well be labels: a few integers, or whole numbers that count up from 0 or 1."""
+    if not is_number(column):
+        return False
+    distinct = np.asarray(column.dropna().unique(), dtype=float)
+    if not 0 < len(distinct) <= MOST_CODES or not all(number.is_integer() for number in distinct):
+        return False
+    n_skipped = np.ptp(distinct) + 1 - len(distinct)
+    counts_up = distinct.min() in (0, 1) and n_skipped <= MOST_SKIPPED_CODES * len(distinct)
+    # pandas makes floats of integers that have gaps.
+    were_integers = pd.api.types.infer_dtype(column) == "integer" or column.hasnans
+    return bool(len(distinct) <= 2 or counts_up or (were_integers and len(distinct) <= MOST_SCATTERED_CODES))
 
 
 def as_variable(column: pd.Series) -> np.ndarray | pd.Categorical:
@@ -26,24 +48,29 @@ def as_variable(column: pd.Series) -> np.ndarray | pd.Categorical:
 def as_categorical(values: Any, *, keep_order: bool = False) -> pd.Categorical:
     """Turn labels of any type into text, so that `1`, `1.0` and `"1"` agree. Missing labels stay missing.
 
-    Levels are those in use, in numeric order if all are numbers. `keep_order` keeps a categorical's own order.
+    Levels are those in use, in numeric order if all are numbers. `keep_order` keeps a categorical's own order, and
+    gives text the order that anndata will give it on saving, so that a baseline stays the same.
     """
-    has_order = keep_order and isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
-    codes, distinct = pd.factorize(pd.Series(values), sort=has_order)
-    texts = [_text(value) for value in distinct]
+    is_categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+    codes, distinct = pd.factorize(pd.Series(values), sort=keep_order and is_categorical)
+    texts = [as_label(value) for value in distinct]
     levels = list(dict.fromkeys(texts))
-    categories = pd.Index(levels if has_order else _in_natural_order(levels), dtype=object)
+    if not (keep_order and is_categorical):
+        is_text = all(isinstance(value, str) for value in distinct)
+        levels = natsorted(sorted(levels)) if keep_order and is_text else _in_order(levels)
+    categories = pd.Index(levels, dtype=object)
     # A missing label has the code -1, which picks the appended entry.
     new_codes = np.append(categories.get_indexer(texts), -1)
     return pd.Categorical.from_codes(new_codes[codes], categories)
 
 
-def _text(value: Any) -> str:
+def as_label(value: Any) -> str:
+    """Spell one label."""
     is_whole_float = isinstance(value, float | np.floating) and value.is_integer()
     return str(int(value)) if is_whole_float else str(value)
 
 
-def _in_natural_order(levels: list[str]) -> list[str]:
+def _in_order(levels: list[str]) -> list[str]:
     numbers = np.asarray(pd.to_numeric(np.array(levels, dtype=object), errors="coerce"), dtype=float)
     if np.isnan(numbers).any():
         return sorted(levels)

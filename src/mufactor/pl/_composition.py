@@ -42,7 +42,7 @@ def composition(
     {data}
     groupby
         An `obs` column, such as the condition, to set the bars apart by. A donor gets a bar in each of its levels,
-        which may be up to 50 different numbers.
+        or of its few numbers.
     donor_key
         The `obs` column that has a bar for each level. By default the fit's donors.
     {key}

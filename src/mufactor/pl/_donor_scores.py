@@ -13,7 +13,7 @@ from .._util.grouping import runs
 from ._arguments import Factors, pick_factors
 from ._docs import documented
 from ._figure import OneOrMorePanels, factor_panels, finish, one_or_all
-from ._groups import columns_that_fit, name_groups, read_column, size_for
+from ._groups import columns_that_fit, name_groups, read_column, size_for, smallest_step, tick_numbers
 from ._residuals import NORMAL_LIMIT
 from ._style import BLUE, GREY
 from ._text import label
@@ -21,7 +21,6 @@ from ._text import label
 # How far the donors of one group or number are spread, as a share of the smallest step along the axis.
 GROUP_SPREAD = 0.45
 NUMBER_SPREAD = 0.3
-MOST_TICK_STEPS = 8
 """Numbers get a tick each if their range is at most this many times their smallest step."""
 
 
@@ -95,7 +94,7 @@ def donor_scores(
         is_lowest = index >= len(chosen) - n_columns
         _draw(factor_ax, at, values[:, factor], margins[:, factor], donor_of_unit)
         if levels is None:
-            _tick_numbers(factor_ax, value_of_unit)
+            tick_numbers(factor_ax, value_of_unit)
         else:
             name_groups(factor_ax, levels, is_named=is_lowest)
         factor_ax.set_ylabel(label(names[factor]))
@@ -110,26 +109,10 @@ def _positions(values: pd.Categorical | np.ndarray, donor: np.ndarray) -> np.nda
         spread = GROUP_SPREAD
     else:
         places = values
-        spread = NUMBER_SPREAD * _smallest_step(values)
+        spread = NUMBER_SPREAD * smallest_step(values)
     sharing = pd.Series(donor).groupby(places, dropna=False)
     from_middle = (sharing.rank() - 0.5) / sharing.transform("size") - 0.5
     return places + spread * from_middle.to_numpy()
-
-
-def _distinct(numbers: np.ndarray) -> np.ndarray:
-    return np.unique(numbers[~np.isnan(numbers)])
-
-
-def _smallest_step(numbers: np.ndarray) -> float:
-    steps = np.diff(_distinct(numbers))
-    return float(steps.min()) if len(steps) else 1.0
-
-
-def _tick_numbers(ax: Axes, numbers: np.ndarray) -> None:
-    """Put the ticks at the numbers that occur, such as days 0, 3 and 7, if there is room for them all."""
-    distinct = _distinct(numbers)
-    if np.ptp(distinct) <= MOST_TICK_STEPS * _smallest_step(numbers):
-        ax.set_xticks(distinct)
 
 
 def _draw(ax: Axes, at: np.ndarray, values: np.ndarray, margins: np.ndarray, donor: np.ndarray) -> None:

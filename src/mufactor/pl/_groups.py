@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 
 from .._scverse.stored import Stored
 from .._util.grouping import Crossing, cross
-from .._util.labels import as_categorical, as_variable, is_number
+from .._util.labels import as_categorical, as_variable
 from ._figure import width_of
 from ._text import longest, name_ticks
 
 MOST_NUMBERS_AS_GROUPS = 50
 MOST_NAMES = 60
+MOST_TICK_STEPS = 8
 INCHES_PER_UPRIGHT_NAME = 0.12
 PAGE_WIDTH = 12
 """In inches."""
@@ -28,6 +29,8 @@ class NamedGroups(NamedTuple):
     """Empty if all cells are one group."""
     labels: pd.Categorical
     """(cells,)"""
+    numbers: np.ndarray | None = None
+    """Each group's value, where the column holds numbers."""
 
 
 def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
@@ -41,19 +44,22 @@ def read_column(stored: Stored, name: str) -> pd.Categorical | np.ndarray:
 
 
 def read_groups(stored: Stored, groupby: str | None) -> NamedGroups:
-    """Read a column that can only mean groups. By default they are the donors, if the fit has any, or all cells."""
+    """Group the cells by a column's labels or numbers. By default by donor, if the fit has any, or all together."""
     if groupby is None and stored.fit.has_donors:
         groupby = stored.origin.donor_key
     if groupby is None:
         return NamedGroups("", single_group(len(stored.cells)))
-    column = stored.container.column(groupby)
-    if is_number(column) and not _is_donor_or_sample(stored, groupby) and column.nunique() > MOST_NUMBERS_AS_GROUPS:
+    column = read_column(stored, groupby)
+    if isinstance(column, pd.Categorical):
+        return NamedGroups(groupby, column)
+    numbers = _distinct(column)
+    # A number that describes donors or samples, such as age, has at most a value for each.
+    if len(numbers) > max(MOST_NUMBERS_AS_GROUPS, stored.hierarchy.n_samples):
         raise ValueError(
-            f"The column {groupby!r} holds {column.nunique():,} different numbers. "
+            f"The column {groupby!r} holds {len(numbers):,} different numbers. "
             "Group them with `pandas.cut` or `.astype('category')`."
         )
-    _require_values(groupby, column)
-    return NamedGroups(groupby, as_categorical(column, keep_order=True))
+    return NamedGroups(groupby, as_categorical(column), numbers)
 
 
 def single_group(n_cells: int) -> pd.Categorical:
@@ -100,6 +106,23 @@ def name_groups(ax: Axes, names: Any, is_named: bool = True) -> None:
     """Put groups along the x axis. Where they are many, only some are named."""
     name_ticks(ax, "x", names if is_named else [], most=room_for_names(ax))
     ax.set_xlim(-0.6, len(names) - 0.4)
+
+
+def _distinct(numbers: np.ndarray) -> np.ndarray:
+    return np.unique(numbers[~np.isnan(numbers)])
+
+
+def smallest_step(numbers: np.ndarray) -> float:
+    steps = np.diff(_distinct(numbers))
+    return float(steps.min()) if len(steps) else 1.0
+
+
+def tick_numbers(ax: Axes, numbers: np.ndarray) -> None:
+    """Put the ticks at the numbers that occur, such as days 0, 3 and 7, if there is room for them all."""
+    distinct = _distinct(numbers)
+    if np.ptp(distinct) <= MOST_TICK_STEPS * smallest_step(numbers):
+        ax.set_xticks(distinct)
+        ax.xaxis.set_major_formatter("{x:.10g}")
 
 
 def ranges(ax: Axes, at: np.ndarray, table: pd.DataFrame, color: Any, n_marks: int, name: str | None = None) -> None:

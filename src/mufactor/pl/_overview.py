@@ -36,8 +36,8 @@ def overview(
     ----------
     {data}
     groupby
-        An `obs` column of groups to sort the cells by, which may be up to 50 different numbers. By default the
-        donors. Cells without a value come last.
+        An `obs` column of groups or of a few numbers, to sort the cells by. By default the donors. Cells
+        without a value come last.
     {key}
     {ax}
     {show}
@@ -50,7 +50,7 @@ def overview(
     >>> ax = mf.pl.overview(mdata, show=False)
     """
     stored = Stored(data, key)
-    column, groups = read_groups(stored, groupby)
+    column, groups, _ = read_groups(stored, groupby)
     n_groups = len(groups.categories)
     codes = np.where(groups.codes < 0, n_groups, groups.codes.astype(np.intp))
     # Within a group, cells with the same modalities stand together.

@@ -12,7 +12,7 @@ from .._scverse.stored import Stored
 from ._arguments import Factors, pick_factors
 from ._docs import documented
 from ._figure import OneOrMorePanels, factor_panels, finish, one_or_all
-from ._groups import columns_that_fit, name_groups, ranges, read_groups, size_for
+from ._groups import columns_that_fit, name_groups, ranges, read_groups, size_for, smallest_step, tick_numbers
 from ._style import INK, ORANGE, SKY_BLUE
 from ._text import label
 
@@ -42,7 +42,7 @@ def scores(
     ----------
     {data}
     groupby
-        An `obs` column of groups, which may be up to 50 different numbers. By default the donors.
+        An `obs` column of groups, or of numbers such as age or day, which get a numeric axis. By default the donors.
     factors
         Names, or numbers such as `3` for `"Factor3"`. By default the first six, or the first if `ax` is given.
     {key}
@@ -59,9 +59,10 @@ def scores(
     stored = Stored(data, key)
     chosen = pick_factors(stored.factor_names, factors, default=6 if ax is None else 1)
     values = stored.scores[:, chosen]
-    column, groups = read_groups(stored, groupby)
+    column, groups, numbers = read_groups(stored, groupby)
     codes = groups.codes.astype(np.intp)
     names = groups.categories
+    places = np.arange(len(names)) if numbers is None else numbers
     donor_means = _donor_means(stored, column, codes, values)
 
     width, height = size_for(names, height=2.4)
@@ -73,10 +74,13 @@ def scores(
     for index, factor in enumerate(chosen):
         factor_ax = axes[index]
         is_lowest = index >= len(chosen) - n_columns
-        _draw_cells(factor_ax, codes, values[:, index], len(names))
+        _draw_cells(factor_ax, codes, values[:, index], places)
         if donor_means is not None:
-            _draw_donor_means(factor_ax, donor_means[index])
-        name_groups(factor_ax, names, is_named=is_lowest)
+            _draw_donor_means(factor_ax, donor_means[index], places)
+        if numbers is None:
+            name_groups(factor_ax, names, is_named=is_lowest)
+        else:
+            tick_numbers(factor_ax, numbers)
         factor_ax.set_ylabel(label(stored.factor_names[factor]))
         factor_ax.set_xlabel(label(column, 40) if is_lowest else "")
     if donor_means is not None:
@@ -93,30 +97,31 @@ def _donor_means(stored: Stored, groupby: str, groups: np.ndarray, values: np.nd
     return pd.DataFrame(values[has_group]).groupby([groups[has_group], donors.codes[has_group]]).mean()
 
 
-def _draw_cells(ax: Axes, groups: np.ndarray, values: np.ndarray, n_groups: int) -> None:
-    """Draw each group's violin and ranges. Both arrays are (cells,)."""
+def _draw_cells(ax: Axes, groups: np.ndarray, values: np.ndarray, places: np.ndarray) -> None:
+    """Draw each group's violin and ranges at its place on the x axis. `groups` and `values` are (cells,)."""
+    n_groups = len(places)
     table = by_group(groups, values)
     if n_groups <= MOST_VIOLINS:
         outlines = []
         for group, density in enumerate(densities(groups, values, n_groups)):
             if table["n"][group] >= FEWEST_FOR_VIOLIN:
-                outlines.append(_violin(group, density))
+                outlines.append(_violin(places[group], smallest_step(places), density))
         ax.add_collection(PolyCollection(outlines, facecolor=SKY_BLUE, alpha=0.55, lw=0))
     # The ranges stay thin, however few they are, so that the violins show.
-    ranges(ax, table.index, table, INK, n_marks=40 + n_groups)
+    ranges(ax, places[table.index], table, INK, n_marks=40 + n_groups)
 
 
-def _violin(at: int, density: pd.Series) -> np.ndarray:
+def _violin(at: float, room: float, density: pd.Series) -> np.ndarray:
     """Trace an outline, (points, 2), up the right side and down the left."""
     heights = density.index.to_numpy()
-    half_widths = VIOLIN_HALF_WIDTH * density.to_numpy()
+    half_widths = VIOLIN_HALF_WIDTH * room * density.to_numpy()
     right = np.column_stack([at + half_widths, heights])
     left = np.column_stack([at - half_widths, heights])
     return np.vstack([right, left[::-1]])
 
 
-def _draw_donor_means(ax: Axes, means: pd.Series) -> None:
+def _draw_donor_means(ax: Axes, means: pd.Series, places: np.ndarray) -> None:
     """Put the means beside their group's ranges, staggered so that close ones stay apart."""
     stagger = np.resize([-0.04, 0.04, 0], len(means))
-    at = means.index.get_level_values(0) + 0.2 + stagger
+    at = places[means.index.get_level_values(0)] + (0.2 + stagger) * smallest_step(places)
     ax.scatter(at, means, s=10, color=ORANGE, lw=0, zorder=3, label="donor means")

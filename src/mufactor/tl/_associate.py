@@ -8,7 +8,6 @@ import pandas as pd
 
 from .._compare.design import Contrast
 from .._compare.factors import FactorTests
-from .._compare.hypothesis_tests import Method
 from .._compare.unit_scores import spread_within
 from .._fit.result import FitResult
 from .._posterior.unshrunk import unshrunk_projections
@@ -115,22 +114,10 @@ def associate(
     >>> table.query("qvalue < 0.001")[["term", "df", "design"]].to_numpy().tolist()
     [['condition[T.treated]', 10.0, 'between donors']]
     """
-    comparison = Comparison(
-        formula=formula,
-        groupby=groupby,
-        reference=reference,
-        contrast=contrast,
-        terms=None if terms is None else as_names(terms),
-        method=method,
-        n_permutations=n_permutations,
-        min_cells=min_cells,
-        donor_key=donor_key,
-        independent=bool(independent),
-        rng=rng,
-    )
+    comparison = Comparison.from_arguments(locals())
     stored = Stored(data, key)
     fit = stored.fit
-    how = Method.of(method, n_permutations, rng)
+    how = comparison.how()
     writer = ResultWriter(stored, "associate", checked_key(key_added))
     found, design = comparison.pose(stored)
     features = stored.features(gene_symbols)

@@ -8,7 +8,6 @@ import pandas as pd
 
 from .._compare.composition import compare_composition
 from .._compare.design import Contrast
-from .._compare.hypothesis_tests import Method
 from .._scverse.classes import read_probabilities
 from .._scverse.comparison import Comparison
 from .._scverse.container import Data
@@ -17,7 +16,6 @@ from .._scverse.stored import Stored
 from .._store.keys import checked_key
 from .._store.options import readable
 from .._util.grouping import sum_by
-from .._util.labels import as_names
 
 
 def associate_composition(
@@ -77,20 +75,9 @@ def associate_composition(
     >>> mf.tl.associate_composition(mdata, "~ condition")[["class", "df"]].to_numpy().tolist()
     [['Class1', 6.0], ['Class2', 6.0]]
     """
-    comparison = Comparison(
-        formula=formula,
-        reference=reference,
-        contrast=contrast,
-        terms=None if terms is None else as_names(terms),
-        method=method,
-        n_permutations=n_permutations,
-        min_cells=min_cells,
-        donor_key=donor_key,
-        independent=bool(independent),
-        rng=rng,
-    )
+    comparison = Comparison.from_arguments(locals())
     stored = Stored(data, key)
-    how = Method.of(method, n_permutations, rng)
+    how = comparison.how()
     probabilities = read_probabilities(stored, classes)
     if probabilities.shape[1] < 2:
         raise ValueError("There is one class, so no proportions to compare. Give `mf.tl.latent_classes` a number.")

@@ -67,11 +67,6 @@ def within(modality: Modality) -> str:
     return "" if modality.name == SINGLE else f" in {modality.name!r}"
 
 
-def quoted(column: str) -> str:
-    """Write a column's name as a formula needs it."""
-    return column if column.isidentifier() else f"`{column}`"
-
-
 def setting(argument: str, modality: Modality, value: str) -> str:
     """Word an argument of `tl.factor` for one modality."""
     passed = value if modality.name == SINGLE else {modality.name: value}

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import pandas as pd
 
+from ..._util.formula import quoted
 from ..._util.grouping import constant_within
 from ..._util.labels import is_number
 from ..residual_structure import FALSE_ALARMS
 from . import explained
-from .checked import Checked, quoted, within
+from .checked import Checked, within
 from .finding import Finding
 
 CHECK = "unit_dependence"
@@ -20,14 +21,18 @@ LARGE_SHARE_OF_SCORES = 0.5
 LARGE_SHARE_OF_OFFSETS = 0.1
 
 
-def unit_dependence(checked: Checked, columns: pd.DataFrame, technical: Collection[str]) -> list[Finding]:
-    """Test each column at the level where it varies: among cells, samples or donors."""
+def unit_dependence(
+    checked: Checked, columns: pd.DataFrame, technical: Collection[str], codes: Collection[str]
+) -> list[Finding]:
+    """Test each column at the level where it varies: among cells, samples or donors.
+
+    `codes` names the columns of labels that were numbers, and so may be amounts after all.
+    """
     n_tests = columns.shape[1] * len(checked.modalities)
     level = FALSE_ALARMS / max(n_tests, 1)
     findings = []
     for name, column in columns.items():
-        for finding in _of_column(checked, column, name in technical, level):
-            findings.append(replace(finding, column=column.rename(repr(name))))
+        findings += _of_column(checked, column, name in technical, name in codes, level)
     if findings:
         return findings
     unchecked = Finding(
@@ -39,17 +44,33 @@ def unit_dependence(checked: Checked, columns: pd.DataFrame, technical: Collecti
     return [unchecked]
 
 
-def _of_column(checked: Checked, column: pd.Series, is_technical: bool, level: float) -> Iterator[Finding]:
+def _of_column(checked: Checked, column: pd.Series, is_technical: bool, is_code: bool, level: float) -> list[Finding]:
     hierarchy = checked.problem.hierarchy
     known = column.notna().to_numpy()
-    codes = pd.factorize(column)[0][known, None]
-    # Ranks keep a few extreme numbers from deciding the result.
-    tested = column.rank(pct=True) if is_number(column) else column
-    if not constant_within(hierarchy.sample_of_cell[known], codes, hierarchy.n_samples)[0]:
-        return _among_cells(checked, tested, is_technical, level)
-    is_constant_in_donors = constant_within(hierarchy.donor_of_cell[known], codes, hierarchy.n_donors)[0]
+    values = pd.factorize(column)[0][known, None]
+    if not constant_within(hierarchy.sample_of_cell[known], values, hierarchy.n_samples)[0]:
+        return _about(column, _among_cells(checked, _ranked(column), is_technical, level))
+    is_constant_in_donors = constant_within(hierarchy.donor_of_cell[known], values, hierarchy.n_donors)[0]
     of_donors = bool(is_constant_in_donors and hierarchy.has_donors)
-    return _among_units(checked, tested, of_donors, level)
+
+    readings = [(column, _term(column))]
+    if is_code and column.nunique() > 2:
+        # A level for each of the donors' ages would leave nothing to test a trend against.
+        readings.append((column.astype(float), f"I({quoted(str(column.name))})"))
+    findings = []
+    for reading, term in readings:
+        findings += _about(reading, _among_units(checked, _ranked(reading), term, of_donors, level / len(readings)))
+    worst_of_part = {finding.part: finding for finding in sorted(findings, key=lambda finding: finding.severity)}
+    return list(worst_of_part.values())
+
+
+def _ranked(column: pd.Series) -> pd.Series:
+    """Keep a few extreme numbers from deciding the result."""
+    return column.rank(pct=True) if is_number(column) else column
+
+
+def _about(column: pd.Series, findings: Iterator[Finding]) -> list[Finding]:
+    return [replace(finding, column=column.rename(repr(column.name))) for finding in findings]
 
 
 def _among_cells(checked: Checked, column: pd.Series, is_technical: bool, level: float) -> Iterator[Finding]:
@@ -95,11 +116,11 @@ def _remedy_among_cells(checked: Checked, column: pd.Series) -> str:
     return f"{remedy} If it is biology, such as cell type, raise `n_factors`."
 
 
-def _among_units(checked: Checked, column: pd.Series, of_donors: bool, level: float) -> Iterator[Finding]:
+def _among_units(checked: Checked, column: pd.Series, term: str, of_donors: bool, level: float) -> Iterator[Finding]:
     name = str(column.name)
     unit = "donor" if of_donors else "sample"
     remedy = (
-        f'If {name!r} is technical, add `covariates="~ {_term(column)}"`, or put it in the formula of '
+        f'If {name!r} is technical, add `covariates="~ {term}"`, or put it in the formula of '
         "`mf.tl.associate`. If it is a condition under study, this is its effect beside the factors."
     )
     for share in explained.of_offsets(checked, column, of_donors, level):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..._util.formula import quoted
 from ..residual_structure import FALSE_ALARMS
 from . import explained
-from .checked import Checked, quoted, within
+from .checked import Checked, within
 from .finding import Finding
 
 CHECK = "depth"

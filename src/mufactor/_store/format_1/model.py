@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,8 @@ def _formula(term: Fields, options: dict[str, Any]) -> dict[str, Any]:
     state = encoder.text("state")
     try:
         is_whole = ast.literal_eval(state).keys() == {"categorical", "transforms", "levels"}
-    except (AttributeError, SyntaxError, ValueError):
+        state = _with_backticks(state, text)
+    except (AttributeError, KeyError, SyntaxError, TypeError, ValueError):
         is_whole = False
     encoder.require(is_whole, "state", "the levels and constants of a formula")
     columns = term.array("columns", "*", "whole", least=1, below=term.size("c"))
@@ -158,6 +160,19 @@ def _formula(term: Fields, options: dict[str, Any]) -> dict[str, Any]:
     target = int(term.array("target", "", "whole", least=-1, below=term.size("M")))
     term.require((target == -1) == (text == options["latent_covariates"]), "target", "-1 only for the factors")
     return formula | ({"acts_on": "factors"} if target == -1 else {"modality": target})
+
+
+def _with_backticks(state: str, formula: str) -> str:
+    """Spell the columns in the transforms' calls as the formula does. They were made into Python names."""
+    parts = ast.literal_eval(state)
+    for name in re.findall(r"`([^`]+)`", formula):
+        alias = re.sub(r"^(?=\d)|\W", "_", name)
+        if alias != name:
+            parts["transforms"] = {
+                f"`{name}`".join(re.split(rf"\b{alias}\b", call)): constants
+                for call, constants in parts["transforms"].items()
+            }
+    return repr(parts)
 
 
 def _structure(layout: Fields) -> dict[str, Any]:
