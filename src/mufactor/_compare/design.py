@@ -194,7 +194,7 @@ class UnitDesign:
     def _involved(self, hypothesis: Hypothesis) -> list[str]:
         """Name the terms whose columns depend on each other in a way that leaves the hypothesis open."""
         is_involved = (np.abs(self._model.undetermined(hypothesis.weights)) > NEGLIGIBLE).any(axis=0)
-        return as_names(compress(self.term_of_coefficient, is_involved.tolist()))
+        return as_names(self.term_of_coefficient[index] for index in np.flatnonzero(is_involved))
 
     def _confounders(self, hypothesis: Hypothesis) -> list[str]:
         """Name the other terms whose columns depend on the tested ones."""
