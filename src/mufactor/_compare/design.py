@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -198,7 +197,7 @@ class UnitDesign:
 
     def _confounders(self, hypothesis: Hypothesis) -> list[str]:
         """Name the other terms whose columns depend on the tested ones."""
-        tested = set(compress(self.term_of_coefficient, hypothesis.weights.any(axis=0)))
+        tested = {self.term_of_coefficient[index] for index in np.flatnonzero(hypothesis.weights.any(axis=0))}
         return [term for term in self._involved(hypothesis) if term != INTERCEPT and term not in tested]
 
 
