@@ -11,6 +11,7 @@ from mufactor._fit.variational.binned import BinnedPrecisions
 from mufactor._model.families import quadrature
 from mufactor._model.families.counts import count_terms
 from mufactor._model.problem import Modality
+from mufactor._util import scratch
 
 KINDS = {"rna": "negative_binomial", "adt": "poisson"}
 OPTIONS = {"donor_key": "donor", "size_factor_key": "true_size_factor", "likelihood": KINDS, "copy": True}
@@ -122,3 +123,26 @@ def test_results_need_no_full_covariances(counts, monkeypatch):
     lean = mf.tl.factor(counts[0], 6, **OPTIONS)
     for slot in ("X_factor", "factor_variance", "factor_projections"):
         np.testing.assert_allclose(lean.obsm[slot], expected.obsm[slot])
+
+
+def test_quadrature_holds_at_its_extremes():
+    mean, variance = (values.ravel() for values in np.meshgrid([-39.0, -3, 0, 3, 39, 500], [0, 1e-9, 130]))
+    step = np.sqrt(3 * variance)
+    nodes = mean + step * np.array([[-1], [0], [1]])
+    softplus, share, curvature = quadrature.logistic_moments(mean.astype(np.float32), variance.astype(np.float32))
+    np.testing.assert_allclose(softplus, quadrature.average(*np.logaddexp(0, nodes)), rtol=1e-5)
+    np.testing.assert_allclose(share, quadrature.average(*special.expit(nodes)), rtol=1e-5)
+    at_the_mean = special.expit(mean) * special.expit(-mean)
+    np.testing.assert_allclose(curvature[variance < 1], at_the_mean[variance < 1], rtol=1e-5, atol=1e-17)
+
+
+def test_temporary_arrays_are_reused_only_after_a_release():
+    with scratch.reusing():
+        first = [scratch.empty((4, 5), np.float32), scratch.empty((9,), np.float64)]
+        assert not np.shares_memory(*first)
+        scratch.release()
+        second = [scratch.empty((3, 5), np.float32), scratch.empty((10,), np.float64)]
+    assert np.shares_memory(first[0], second[0])
+    assert second[1].shape == (10,)
+    scratch.release()
+    assert not np.shares_memory(scratch.empty((3, 5), np.float32), second[0])

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from .._util.grouping import cross
 from .._util.labels import complete_labels
@@ -84,6 +86,15 @@ class Nesting:
     @property
     def sample_labels(self) -> np.ndarray:
         return self.level(SAMPLE).labels
+
+    @cached_property
+    def cluster_of_sample(self) -> np.ndarray:
+        """Number the sets of samples that shared effects tie together, (samples,)."""
+        samples = np.arange(self.n_samples)
+        partners = [samples, *(level.first_sample[level.unit_of_sample] for level in self.levels)]
+        edges = np.tile(samples, len(partners)), np.concatenate(partners)
+        graph = sparse.csr_matrix((np.ones(len(edges[0])), edges))
+        return connected_components(graph, directed=False)[1]
 
     def level(self, name: str) -> Level:
         """Find a level. For one that the model lacks, each sample is a unit with an empty label."""

@@ -8,10 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
-from .._model.levels import Nesting
 from .._model.problem import Problem
 from .._util import linalg
 
@@ -34,7 +31,7 @@ class Clusters:
     """The batches, and a numbering of the pairs. A batch's matrices have `pair_size` entries for each pair."""
 
     def __init__(self, problem: Problem, pair_size: int) -> None:
-        cluster_of_sample = _connect(problem.hierarchy)
+        cluster_of_sample = problem.hierarchy.cluster_of_sample
         in_order = np.argsort(cluster_of_sample, kind="stable")
         sizes = np.bincount(cluster_of_sample)
         pair_counts = sizes * (sizes + 1) // 2
@@ -55,15 +52,6 @@ class Clusters:
                 self.first[pairs] = samples[:, rows]
                 self.second[pairs] = samples[:, columns]
                 self.batches.append(Batch(samples, pairs, _kernels(problem, samples)))
-
-
-def _connect(nesting: Nesting) -> np.ndarray:
-    """Find each sample's cluster."""
-    samples = np.arange(nesting.n_samples)
-    partners = [samples, *(level.first_sample[level.unit_of_sample] for level in nesting.levels)]
-    edges = np.tile(samples, len(partners)), np.concatenate(partners)
-    graph = sparse.csr_matrix((np.ones(len(edges[0])), edges))
-    return connected_components(graph, directed=False)[1]
 
 
 def _kernels(problem: Problem, samples: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from .._model.families import Family, Sites
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._model.structure import Structure
+from .._util import scratch
 from .._util.grouping import constant_within, sum_by
 from .cells import Posterior
 from .prediction import Prediction
@@ -136,8 +137,9 @@ def _project_working_values(
 def working_values(family: Family, eta: np.ndarray, sites: Sites, typical_weight: np.ndarray) -> np.ndarray:
     """Bring values to the scale of η by one Newton step from the fitted η, which lacks the size factors here."""
     # Dividing by each entry's own weight would let a single count in a silent gene decide the mean.
-    step = sites.gradient / typical_weight
+    step = np.divide(sites.gradient, typical_weight, out=scratch.empty(eta.shape, np.result_type(eta, typical_weight)))
     if family.is_discrete:
         relative_depth = sites.weight.sum(axis=1) / typical_weight.sum(axis=1)
         step /= np.maximum(relative_depth, 1e-6)[:, None]
-    return eta + step
+    step += eta
+    return step

@@ -1,4 +1,4 @@
-"""`exp` and `log1p` for compiled loops, accurate to a few roundings in single and in double precision.
+"""Elementary functions for compiled loops, accurate to a few roundings in single and in double precision.
 
 The C library's versions take one number at a time. These are plain arithmetic, so the compiler turns a loop that
 calls them into vector instructions, which is about ten times faster.
@@ -28,6 +28,12 @@ def exp(x: Any) -> Any:
 def log1p(x: Any) -> Any:
     """`log(1 + x)`, for a finite x above -1."""
     return np.log1p(x)
+
+
+def hyperbolic(square: Any) -> Any:
+    """`cosh(x)` and `sinh(x) / x`, given `x²` between 0 and 400."""
+    root = np.sqrt(np.maximum(square, 1e-30))
+    return np.cosh(root), np.sinh(root) / root
 
 
 def _layout(n_bits: int) -> tuple[Any, Any, int, int]:
@@ -70,5 +76,31 @@ def _compiled_log1p(x: Any) -> Callable[[Any], Any]:
         for coefficient in series:
             total = total * (ratio * ratio) + coefficient
         return total * ratio + real(n) * real(LOG_2)
+
+    return implementation
+
+
+@overload(hyperbolic, jit_options=INLINE)
+def _compiled_hyperbolic(square: Any) -> Callable[[Any], Any]:
+    real = _layout(square.bitwidth)[0]
+    powers = range(5 if square.bitwidth == 32 else 10, 0, -1)
+    of_cosh = tuple(real(1 / math.factorial(2 * power)) for power in powers)
+    of_sinh = tuple(real(1 / math.factorial(2 * power + 1)) for power in powers)
+
+    def implementation(square: Any) -> Any:
+        # Taylor series at x / 16, and four doublings. `excess` is cosh - 1, which keeps its digits.
+        small = square * real(1 / 256)
+        excess = real(0)
+        ratio = real(0)
+        for coefficient in of_cosh:
+            excess = excess * small + coefficient
+        for coefficient in of_sinh:
+            ratio = ratio * small + coefficient
+        excess *= small
+        ratio = ratio * small + real(1)
+        for _ in range(4):
+            ratio += ratio * excess
+            excess *= real(2) * excess + real(4)
+        return real(1) + excess, ratio
 
     return implementation

@@ -68,6 +68,13 @@ def outer(vectors: np.ndarray) -> np.ndarray:
     return packed
 
 
+def summed_outer(vectors: np.ndarray) -> np.ndarray:
+    """Add up the packed outer products of m vectors for each of n: (m, d, n) to (d (d + 1) / 2, n)."""
+    return np.vstack(
+        [np.einsum("mdn,mn->dn", vectors[:, : row + 1], vectors[:, row]) for row in range(vectors.shape[1])]
+    )
+
+
 def invert(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Packed inverses, and log-determinants (n,), of positive-definite matrices."""
     size = order(packed)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh
 
-from ..._util import linalg
+from ..._util import linalg, scratch
 from ..._util.grouping import sum_by, tiles
 from .precisions import BinSums, Frame, FullPrecisions, SecondMoments
 
@@ -88,25 +88,26 @@ class BinnedPrecisions:
         self, of_cells: np.ndarray, sums: BinSums, loadings: np.ndarray, prior_precision: np.ndarray
     ) -> BinnedPrecisions:
         size = loadings.shape[1]
-        bases = []
-        for basis, weighted, moments in zip(self.bases, sums.weighted, sums.moments, strict=True):
-            n_cells = moments[0, 0]
-            turned = loadings @ basis
-            prior = basis.T @ prior_precision @ basis
-            mean_variance = moments[0, -2 * size : -size] / n_cells
-            # Means over the bin's cells, whose precisions in this basis are P: of P_lk / h_k, h_l / h_k and P.
-            correlation = turned.T @ (turned * weighted[-size:].T) / n_cells + prior * mean_variance
-            ratio = moments[-size:, -2 * size : -size] / n_cells
-            precision = turned.T @ (turned * weighted[0, :, None]) / n_cells + prior
-            bases.append(basis @ _turn(correlation, ratio, precision))
-        return BinnedPrecisions(self.bin_of_cell, np.stack(bases), of_cells)
+        turned = self._turned(loadings)
+        n_cells = sums.moments[:, :1, :1]
+        prior = self.bases.mT @ prior_precision @ self.bases
+        summed_variance = sums.moments[:, :1, -2 * size : -size]
+        weight = sums.weighted[:, :1].astype(turned.dtype)
+        weighted_variance = sums.weighted[:, -size:].astype(turned.dtype)
+        # Means over each bin's cells, whose precisions in its basis are P: of P_lk / h_k, h_l / h_k and P.
+        correlation = (turned @ (turned * weighted_variance).mT + prior * summed_variance) / n_cells
+        ratio = sums.moments[:, -size:, -2 * size : -size] / n_cells
+        precision = turned @ (turned * weight).mT / n_cells + prior
+        turns = np.stack([_turn(*of_bin) for of_bin in zip(correlation, ratio, precision, strict=True)])
+        return BinnedPrecisions(self.bin_of_cell, self.bases @ turns, of_cells)
 
     def second_moments(self, sums: BinSums, loadings: np.ndarray) -> SecondMoments:
         """Take a feature's weights to shift the mean of a bin's regressors, and to keep their spread.
 
         That is exact for Gaussian regressors with weights that are exponential in them.
         """
-        n_features, size = loadings.shape
+        size = loadings.shape[1]
+        dtype = self.of_cells.dtype
         n_regressors = sums.weighted.shape[1] - 1 - size
         regressors = slice(1, 1 + n_regressors)
         n_cells = sums.moments[:, :1, :1]
@@ -115,17 +116,23 @@ class BinnedPrecisions:
         spread = sums.moments[:, regressors, regressors] - totals.mT @ totals / n_cells
         spread[:, -size:, -size:] += summed_covariances
 
-        weight = sums.weighted[:, 0]
-        shifted = sums.weighted[:, regressors] / np.sqrt(np.maximum(weight, 1e-30))[:, None]
-        shifted = np.ascontiguousarray(shifted.transpose(2, 0, 1))
-        gram = linalg.pack(spread / n_cells) @ weight
-        for features in tiles(n_features, n_regressors**2, entries=2**17):
-            gram[:, features] += linalg.pack(shifted[features].mT @ shifted[features])
+        weight = np.maximum(sums.weighted[:, :1], 1e-30).astype(dtype)
+        means = sums.weighted[:, regressors].astype(dtype)
+        means -= weight * (means.sum(axis=0) / weight.sum(axis=0))
+        means /= np.sqrt(weight)
+        gram = linalg.pack(spread / n_cells).astype(dtype) @ weight[:, 0] + linalg.summed_outer(means)
+        # Rounding must not make a feature's equations indefinite.
+        gram[np.diag(linalg.positions(n_regressors))] *= 1 + 16 * np.finfo(dtype).eps
 
-        pull = np.zeros_like(loadings)
-        for basis, weighted in zip(self.bases, sums.weighted, strict=True):
-            pull += ((loadings @ basis) * weighted[-size:].T) @ basis.T
+        turned = self._turned(loadings)
+        turned *= sums.weighted[:, -size:]
+        pull = np.tensordot(turned, self.bases.astype(dtype), axes=([0, 1], [0, 2]))
         return SecondMoments(gram, pull, summed_covariances.sum(axis=0))
+
+    def _turned(self, loadings: np.ndarray) -> np.ndarray:
+        """Give the loadings in each bin's basis, in the working precision: (B, V, p)."""
+        dtype = self.of_cells.dtype
+        return np.tensordot(self.bases.astype(dtype), loadings.astype(dtype), axes=(1, 1))
 
 
 def _diagonal_in(bases: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -171,7 +178,7 @@ class _BinErrors:
         self.variance = 1 / precision
 
     def eta_variance(self, products: np.ndarray, cells: Any) -> np.ndarray:
-        return self.variance[cells] @ products.T
+        return scratch.product(self.variance[cells], products.T)
 
     def divergence(self) -> float:
         terms = self.variance * self.frame.of_prior + np.log(self.precision)

@@ -11,6 +11,7 @@ import numpy as np
 from ..._data.source import Block, Part
 from ..._model.families import Link, Noise, Sites, Slopes
 from ..._model.problem import Modality
+from ..._util import scratch
 from ..._util.grouping import ByGroup, runs, tiles
 from ..step_length import safe_share
 from . import kernels
@@ -96,6 +97,7 @@ class CellPass:
     def n_features(self) -> int:
         return self.terms[-1].modality.features.stop
 
+    @scratch.reusing()
     def improve(self, block: Block, *per_cell: np.ndarray) -> PassSums:
         """Evaluate the bound, take a step for each cell, and add up what the update needs at the new scores."""
         cells = CellInputs(*per_cell)
@@ -119,12 +121,14 @@ class CellPass:
         return PassSums([deviations], [precisions], objective, *sums.result())
 
     def tiles(self, block: Block, cells: CellInputs) -> Iterator[Tile]:
+        """Yield the tiles, whose temporary arrays last only until the next one."""
         order = np.argsort(cells.bins, kind="stable")
         width = max(self.n_features, 4 * cells.precisions[0].size)
         for index, run in runs(cells.bins[order].astype(np.intp)):
             products = [self.frames[index].products(terms.loadings) for terms in self.terms]
             n_tiles = len(tiles(run.stop - run.start, width, entries=TILE_ENTRIES))
             for places in np.array_split(order[run], n_tiles):
+                scratch.release()
                 parts = [_dense_rows(part, places) for part in block]
                 yield Tile(index, places, CellInputs._make(values[places] for values in cells), parts, products)
 
@@ -137,10 +141,9 @@ class CellPass:
         means = []
         for index, terms in enumerate(self.terms):
             rows = tile.rows(index)
-            mean = regressors[rows] @ terms.slopes.T
-            kernels.add_rows(mean, terms.baseline, tile.cells.samples[rows])
-            if terms.modality.family.takes_size_factors:
-                mean += tile.cells.log_size[rows, index, None].astype(mean.dtype)
+            mean = scratch.product(regressors[rows], terms.slopes.T)
+            log_size = tile.cells.log_size[rows, index] * terms.modality.family.takes_size_factors
+            kernels.add_rows(mean, terms.baseline, tile.cells.samples[rows], log_size.astype(mean.dtype))
             means.append(mean)
         return means
 
@@ -152,7 +155,7 @@ class CellPass:
         for index, (terms, mean) in enumerate(zip(self.terms, means, strict=True)):
             rows = tile.rows(index)
             variance = errors.eta_variance(products[index], rows)
-            kernels.add_rows(variance, terms.eta_variance, tile.cells.samples[rows])
+            kernels.add_rows(variance, terms.eta_variance, tile.cells.samples[rows], np.zeros_like(variance[:, 0]))
             dtype = terms.noise.dispersion.dtype.type
             sites = terms.modality.family.sites(
                 terms.modality.standardise(tile.parts[index].matrix, dtype),
@@ -183,7 +186,7 @@ class CellPass:
         changes = []
         for index, terms in enumerate(self.terms):
             rows = tile.rows(index)
-            change = direction[rows] @ terms.loadings.T
+            change = scratch.product(direction[rows], terms.loadings.T)
             curvature[rows] += kernels.weighted_squares(change, sites[index].weight)
             if terms.modality.family.link is not Link.IDENTITY:
                 largest = np.maximum(change.max(axis=1), -change.min(axis=1))
@@ -205,7 +208,7 @@ def _dense_rows(part: Part, places: np.ndarray) -> Part:
     matrix = part.matrix
     if isinstance(matrix, np.ndarray):
         return Part(matrix[rows[kept]], kept)
-    dense = np.zeros((len(kept), matrix.shape[1]), matrix.dtype)
+    dense = scratch.empty((len(kept), matrix.shape[1]), matrix.dtype)
     kernels.fill_rows(dense, matrix.data, matrix.indices, matrix.indptr, rows[kept])
     return Part(dense, kept)
 
@@ -250,8 +253,8 @@ class _BlockSums:
         for index, terms in enumerate(self.cell_pass.terms):
             rows = tile.rows(index)
             features = terms.modality.features
-            self.by_bin.weighted[tile.bin, :, features] += columns[rows].T @ sites[index].weight
-            self.cross[:, features] += regressors[rows].T @ sites[index].gradient
+            self.by_bin.weighted[tile.bin, :, features] += scratch.product(columns[rows].T, sites[index].weight)
+            self.cross[:, features] += scratch.product(regressors[rows].T, sites[index].gradient)
             for total, values in zip(self.by_feature, (sites[index].n_densities, *sites[index].slopes), strict=True):
                 total[features] += values
 

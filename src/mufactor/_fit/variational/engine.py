@@ -22,10 +22,12 @@ from .binned import BinnedPrecisions
 from .passes import Passes
 from .state import VariationalState
 
-PRECISION_RANGE = 0.01, 0.5
-"""In the parameters' standard errors. More cells shrink those but not the scores' errors, so a larger share of them
-stops mattering to the scores. It grows in proportion to the cells, and is largest from `MANY_CELLS` on."""
-MANY_CELLS = 35_000
+SCORE_PRECISION = 0.1
+"""Steps go on while they gain as much as moving all scores by this many posterior standard deviations does."""
+CELLS_PER_STANDARD_ERROR = 70_000
+FINEST_PRECISION = 0.01
+"""With few cells steps are cheap, so the parameters must settle too: to a share of their standard errors that is
+proportional to the cells, but no finer than this."""
 MOST_PILOT_STEPS = 8
 """Later steps mostly fit what is peculiar to the pilot's cells."""
 MOST_SETTLING_PASSES = 200
@@ -44,8 +46,9 @@ class VariationalEngine:
         """With `lean`, the posterior of very many cells has their variances, but shares covariances within bins."""
         self.problem = problem
         self.n_varying = n_varying
-        finest, coarsest = PRECISION_RANGE
-        self.precision = max(finest, coarsest * min(problem.n_cells / MANY_CELLS, 1))
+        # There are N K scores, and about p K parameters.
+        for_scores = SCORE_PRECISION * (problem.n_cells / problem.n_features) ** 0.5
+        self.precision = max(min(for_scores, problem.n_cells / CELLS_PER_STANDARD_ERROR), FINEST_PRECISION)
         self.passes = Passes(problem, n_varying)
         self._keeps_covariances = covariances_fit(problem, n_varying) or not lean
 
@@ -58,7 +61,9 @@ class VariationalEngine:
             rough = engine.start(structure, rng)
             solution = solve(engine, structure, rough, strength=1, tol=None, max_iter=MOST_PILOT_STEPS, progress=False)
             state = pilot.extend(self.passes, engine.passes, cells, solution.state)
-        # The first update would be misled by scores and variances that no pass has fitted.
+            if isinstance(solution.state.precisions, BinnedPrecisions):
+                return state
+        # The first update would be misled by variances that no pass has fitted.
         return self.passes.improve(state).state
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> VariationalState:

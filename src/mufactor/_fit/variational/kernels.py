@@ -9,20 +9,22 @@ from ..._util.compiled import kernel, vectorised_kernel
 
 @kernel
 def fill_rows(dense: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, rows: np.ndarray) -> None:
-    """Write some rows of a CSR matrix into an array of zeros."""
+    """Write some rows of a CSR matrix into a dense one."""
     for i, row in enumerate(rows):
+        dense[i] = 0
         for entry in range(indptr[row], indptr[row + 1]):
             dense[i, indices[entry]] = data[entry]
 
 
 @kernel
-def add_rows(values: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
-    """`values += table[rows]`."""
+def add_rows(values: np.ndarray, table: np.ndarray, rows: np.ndarray, shifts: np.ndarray) -> None:
+    """`values += table[rows] + shifts[:, None]`."""
     for i in range(len(values)):
         target = values[i]
         source = table[rows[i]]
+        shift = shifts[i]
         for j in range(len(target)):
-            target[j] += source[j]
+            target[j] += source[j] + shift
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 from ..._data.source import Block
 from ..._model.families import Sites
 from ..._posterior.unshrunk import working_values
-from ..._util import linalg
+from ..._util import linalg, scratch
 from ..._util.grouping import ByGroup, sum_by
 from .cell_pass import CellInputs, CellPass, SampleSums, Tile
 from .precisions import FullErrors, FullFrame
@@ -42,6 +42,7 @@ class LastPass:
     """Of each sample's cells, (samples, p)."""
     keeps_covariances: bool
 
+    @scratch.reusing()
     def finish(self, block: Block, *per_cell: np.ndarray) -> LastSums:
         cell_pass = self.cell_pass
         cells = CellInputs(*per_cell)
@@ -86,6 +87,7 @@ class LastPass:
     def _project(self, tile: Tile, index: int, mean: np.ndarray, sites: Sites) -> np.ndarray:
         modality = self.cell_pass.terms[index].modality
         rows = tile.rows(index)
-        eta = mean - tile.cells.log_size[rows, index, None].astype(mean.dtype)
+        eta = mean  # No later step reads the mean.
+        eta -= tile.cells.log_size[rows, index, None].astype(mean.dtype)
         typical_weight = self.mean_weight[tile.cells.samples[rows], modality.features]
         return working_values(modality.family, eta, sites, typical_weight) @ self.weighted_loadings[modality.features]

@@ -14,7 +14,7 @@ from ..._posterior import unshrunk
 from ..._posterior.cells import Posterior, Projected
 from ..._posterior.donors import DonorPosterior
 from ..._posterior.shared_error import Coupling, SharedError
-from ..._util import linalg
+from ..._util import linalg, parallel
 from ..._util.grouping import ByGroup, mean_by, sum_by, tiles
 from ..summaries import Summaries
 from . import regressions
@@ -88,9 +88,8 @@ class Passes:
         latent = slice(-self.n_varying, None)
         totals = sums.by_bin.weighted[:, 1 : 1 + len(self.columns)].sum(axis=0, dtype=np.float64)
         total_weight = np.maximum(weight.sum(axis=0), 1e-30)
-        gram = second.gram - linalg.outer((totals / np.sqrt(total_weight)).T)
         totals[latent] -= mean_step.T @ weight
-        pull = second.pull.T - linalg.times_packed(linalg.pack(base) @ weight, loadings.T)
+        pull = second.pull.T - linalg.times_packed(parallel.product(linalg.pack(base), weight), loadings.T)
         # On a log scale, a loading also raises the expected count through the variance of η.
         totals[latent] += pull * problem.has_curved_link
         tilt = totals / total_weight
@@ -105,7 +104,7 @@ class Passes:
         summaries = Summaries(
             objective=objective,
             donors=donors,
-            within=regressions.within_sums(problem, parameters.slopes, self.columns, gram, cross.T, tilt.T),
+            within=regressions.within_sums(problem, parameters.slopes, self.columns, second.gram, cross.T, tilt.T),
             cell_moments=regressions.cell_moments(donors, improved.deviations, second, base),
             slopes=slopes._replace(dispersion_information=information),
             extremes=regressions.extreme_regressors(donors, improved.deviations),

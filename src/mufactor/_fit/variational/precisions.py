@@ -63,7 +63,7 @@ class SecondMoments(NamedTuple):
     """With weights w, regressors d and cell covariances V."""
 
     gram: np.ndarray
-    """Packed `Σ w E d d'`, (packed, p). It only sets the length of steps, and so may be approximate."""
+    """Packed `Σ w E d d'` around the weighted mean, (packed, p). It only sets steps' lengths, so may be approximate."""
     pull: np.ndarray
     """`Σ w V λ`, exactly: (p, V)."""
     covariance: np.ndarray
@@ -142,6 +142,7 @@ class FullPrecisions:
         # The rows are 1, R regressors, their R (R + 1) / 2 products, and the packed covariance.
         n_regressors = linalg.order(weighted[:-n_packed]) - 1
         gram = weighted[1 + n_regressors : -n_packed].astype(np.float64)
+        gram -= linalg.outer((weighted[1 : 1 + n_regressors] / np.sqrt(np.maximum(weighted[0], 1e-30), dtype=float)).T)
         of_errors = weighted[-n_packed:]
         gram[linalg.positions(n_regressors)[-size:, -size:][linalg.triangle(size)]] += of_errors
         pull = (linalg.unpack(of_errors) @ loadings[:, :, None])[:, :, 0]

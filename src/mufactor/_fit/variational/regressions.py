@@ -24,7 +24,7 @@ def within_sums(
     """
     n_features, size = slopes.shape
     rows, others = linalg.triangle(len(columns))
-    wide_gram = np.zeros((size * (size + 1) // 2, n_features))
+    wide_gram = np.zeros((size * (size + 1) // 2, n_features), gram.dtype)
     wide_gram[linalg.positions(size)[columns[rows], columns[others]]] = gram
     # With these right-hand sides the equations have the exact gradient, whatever the error of `gram`.
     cross = np.zeros((size, n_features))

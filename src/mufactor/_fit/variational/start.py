@@ -17,6 +17,7 @@ from ..._model.parameters import Parameters
 from ..._model.problem import KnownEffects, Modality, Problem
 from ..._model.structure import Structure
 from ..._posterior.cells import Posterior
+from ..._util import scratch
 from ..._util.grouping import ByGroup, mean_by
 from ..exact.engine import ExactEngine
 from ..solver import solve
@@ -143,6 +144,7 @@ def _match_totals(passes: Passes, state: VariationalState) -> VariationalState:
     return state._replace(parameters=replace(parameters, coefficients=coefficients), response=response)
 
 
+@scratch.reusing()
 def _totals(cell_pass: CellPass, block: Block, *per_cell: np.ndarray) -> ByGroup:
     """Sum each sample's observed values and `exp(η)`, (samples, 2, p)."""
     cells = CellInputs(*per_cell)

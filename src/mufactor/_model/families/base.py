@@ -126,10 +126,10 @@ class Family:
 
     def sites(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: Noise) -> Sites:
         """Evaluate entries whose η is Gaussian. Those that are NaN get no gradient and no weight."""
-        missing = np.isnan(y)
-        if not missing.any():
+        if not np.isnan(y.max(initial=0)):
             sites = self._sites(y, mean, variance, noise, Total(None, len(y)))
             return sites._replace(n_densities=len(y))
+        missing = np.isnan(y)
         seen = (~missing).astype(y.dtype)
         total = Total(seen, len(y))
         sites = self._sites(np.where(missing, 0, y), mean, variance, noise, total)

@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from ..._util.compiled import inlined, kernel
+from ..._util import scratch
+from ..._util.compiled import inlined, kernel, vectorised_kernel
 from ..._util.elementary import log1p
 from .base import Noise, Sites, Slopes, Total, register
 from .discrete import Discrete
@@ -55,7 +56,9 @@ class NegativeBinomial(Poisson):
             mean = np.where(total.seen, mean, -2 * LARGEST_LOG_MEAN)
         y = like(mean, y)
         alpha = noise.dispersion.astype(mean.dtype)
-        gradient, weight, sums = _binomial_terms(y, like(mean, mean), like(mean, variance), np.log(alpha), 1 / alpha)
+        gradient = scratch.empty(mean.shape, mean.dtype)
+        weight = scratch.empty(mean.shape, mean.dtype)
+        sums = _binomial_terms(y, like(mean, mean), like(mean, variance), alpha, gradient, weight)
         objective, alpha_slope, alpha_bend = sums[:3] + count_terms(y, alpha.astype(np.float64))
         slopes = Slopes(alpha_slope, dispersion_information=sums[3] / 2, dispersion_curvature=-alpha_bend)
         return Sites(objective, gradient, weight, slopes)
@@ -89,19 +92,25 @@ def _count_cdf(
     return below, up_to
 
 
-@kernel
+@vectorised_kernel
 def _binomial_terms(
-    counts: np.ndarray, mean: np.ndarray, variance: np.ndarray, log_alpha: np.ndarray, size: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    counts: np.ndarray,
+    mean: np.ndarray,
+    variance: np.ndarray,
+    alpha: np.ndarray,
+    gradient: np.ndarray,
+    weight: np.ndarray,
+) -> np.ndarray:
     """In the log odds `η + log α`, a negative binomial is a binomial with `y + size` trials, where `size = 1 / α`.
 
-    Returns each entry's gradient and weight, and four sums by column: the objective without `count_terms`, its
+    Fills in the gradients and weights, and returns four sums by column: the objective without `count_terms`, its
     first two derivatives in `log α`, and roughly twice the expected information about that.
     """
     n_rows, n_columns = counts.shape
-    gradient = np.empty_like(mean)
-    weight = np.empty_like(mean)
+    log_alpha = np.log(alpha)
+    size = np.reciprocal(alpha)
     sums = np.zeros((4, n_columns), mean.dtype)
+    objective, slope, bend, squares = sums[0], sums[1], sums[2], sums[3]
     log_odds = np.empty(n_columns, mean.dtype)
     softplus = np.empty(n_columns, mean.dtype)
     share = np.empty(n_columns, mean.dtype)
@@ -115,14 +124,13 @@ def _binomial_terms(
             gradient[i, j] = counts[i, j] - trials * share[j]
             weight[i, j] *= trials
         for j in range(n_columns):
-            sums[0, j] += counts[i, j] * mean[i, j] - (counts[i, j] + size[j]) * softplus[j]
+            objective[j] += counts[i, j] * mean[i, j] - (counts[i, j] + size[j]) * softplus[j]
+            squares[j] += share[j] * share[j]
         for j in range(n_columns):
-            sums[1, j] += (softplus[j] - share[j]) * size[j] - counts[i, j] * share[j]
-        for j in range(n_columns):
-            sums[2, j] += (share[j] + share[j] - softplus[j]) * size[j] - weight[i, j]
-        for j in range(n_columns):
-            sums[3, j] += share[j] * share[j]
-    return gradient, weight, sums
+            excess = (softplus[j] - share[j]) * size[j]
+            slope[j] += excess - counts[i, j] * share[j]
+            bend[j] += share[j] * size[j] - excess - weight[i, j]
+    return sums
 
 
 @kernel

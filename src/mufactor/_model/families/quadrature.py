@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._util.compiled import kernel
-from ..._util.elementary import exp, log1p
+from ..._util.compiled import vectorised_kernel
+from ..._util.elementary import exp, hyperbolic, log1p
 
 SQRT_3 = float(np.sqrt(3))
 LOG_2PI = float(np.log(2 * np.pi))
@@ -37,38 +37,32 @@ def like(template: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values, dtype=template.dtype)
 
 
-@kernel
+@vectorised_kernel
 def fill_logistic_moments(
     mean: np.ndarray, variance: np.ndarray, softplus: np.ndarray, share: np.ndarray, curvature: np.ndarray
 ) -> None:
     """Write `logistic_moments` of flat arrays into the last three.
 
-    Short loops run twice as fast as one long one. Constants are cast, or they would force double precision.
+    They are found at `-|mean|`, where nothing overflows, and reflected. The three nodes then share one exponential
+    and one logarithm. Short loops run faster than a long one. Constants are cast, or they would force double precision.
     """
     real = mean.dtype.type
     one = real(1)
-    largest = real(LARGEST_LOG_MEAN)
-    n_entries = len(mean)
-    low = np.empty_like(mean)
-    middle = np.empty_like(mean)
-    high = np.empty_like(mean)
-    for i in range(n_entries):
-        curvature[i] = np.sqrt(min(max(real(3) * variance[i], real(1e-6)), real(400)))  # For now, the nodes' distance.
-    for i in range(n_entries):
-        high[i] = exp(curvature[i])
-    for i in range(n_entries):
-        middle[i] = exp(min(max(mean[i], -largest), largest))
-    for i in range(n_entries):
-        low[i] = middle[i] / high[i]
-        high[i] *= middle[i]
-    for i in range(n_entries):
-        softplus[i] = log1p(low[i] + high[i] + low[i] * high[i])  # The outer nodes share a logarithm.
-    for i in range(n_entries):
-        softplus[i] += real(4) * log1p(middle[i])
-    for i in range(n_entries):
-        softplus[i] = softplus[i] * real(1 / 6) + max(mean[i] - largest, real(0))
-    for i in range(n_entries):
-        tails = one / ((one + low[i]) * (one + high[i]))
-        outer = (low[i] + high[i] + real(2) * low[i] * high[i]) * tails
-        share[i] = (outer + real(4) * middle[i] / (one + middle[i])) * real(1 / 6)
-        curvature[i] = (high[i] - low[i]) * tails / (real(2) * curvature[i])
+    two = real(2)
+    for i in range(len(mean)):
+        share[i] = exp(max(-abs(mean[i]), real(-LARGEST_LOG_MEAN)))  # For now, the odds at the middle node.
+        softplus[i], curvature[i] = hyperbolic(min(max(real(3) * variance[i], real(0)), real(400)))
+    for i in range(len(mean)):
+        odds = share[i]
+        half_sum = odds * softplus[i]  # Of the odds at the outer nodes, whose product is `odds²`.
+        outer = two * half_sum + odds * odds  # (1 + low) (1 + high) - 1
+        inverse = one / ((one + outer) * (one + odds))
+        of_outer = (one + odds) * inverse
+        reflected = ((half_sum + odds * odds) * of_outer + two * odds * (one + outer) * inverse) * real(1 / 3)
+        share[i] = one - reflected if mean[i] > 0 else reflected
+        curvature[i] *= odds * of_outer
+        squared = odds * (two + odds)
+        middle = squared * (two + squared)  # (1 + odds)⁴ - 1
+        softplus[i] = outer + middle + outer * middle
+    for i in range(len(mean)):
+        softplus[i] = log1p(softplus[i]) * real(1 / 6) + max(mean[i], real(0))
