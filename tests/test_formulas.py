@@ -139,6 +139,9 @@ class TestFunctions:
             ("~ poly(x, 1000000000)", "at most 100"),
             ("~ I(x + 9**9**9)", "isn't finite"),
             ("~ 'x'", "backticks"),
+            ("~ I(`x`1)", "Can't read"),
+            ("~ I(``)", "Can't read"),
+            ("~ x:(]", "Can't read"),
         ],
     )
     def test_refusals_say_what_to_do(self, table, formula, message):

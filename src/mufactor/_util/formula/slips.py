@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 
 import pandas as pd
-from formulaic.parser.algos.tokenize import tokenize
 
 from ..labels import may_be_codes
 from .syntax import WORD, parse, quoted
@@ -17,19 +16,15 @@ def check_spelling(formula: str, available: Iterable[object]) -> None:
     if isinstance(formula, str):
         _check_backticks(formula, [name for name in available if isinstance(name, str)])
     columns = parse(formula).columns
-    tokens = [token.token for token in tokenize(WORD.sub(_without_text, formula))]
+    tokens = parse(formula).tokens
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         if token in ("**", "^") and before != ")":
             raise ValueError(f"In a formula, `{token}` crosses terms. For a power, write `I({before}**{after})`.")
-        if token == "-" and after not in (*columns, "(", "1", "0") and "(" not in after:
+        if token == "-" and after.strip("`") not in (*columns, "1", "0") and "(" not in after:
             raise ValueError(
                 f"In {formula!r}, `-` takes away the term {after!r}, which isn't among the others. For a difference "
                 f"write `I({before} - {after})`, and for a column called '{before}-{after}' use backticks."
             )
-
-
-def _without_text(word: re.Match[str]) -> str:
-    return "''" if word.lastgroup == "text" else word[0]
 
 
 def _check_backticks(formula: str, available: list[str]) -> None:

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import formulaic
 from formulaic.errors import FormulaicError
+from formulaic.parser.algos.tokenize import tokenize
 from formulaic.parser.types import Factor, Term
 
 from ..labels import as_names
@@ -53,6 +54,8 @@ class Formula:
     terms: formulaic.SimpleFormula
     variables: dict[str, Variable]
     """By the text that their coefficients are named after."""
+    tokens: list[str]
+    """The variables, operators and brackets as they were written."""
 
     @property
     def columns(self) -> list[str]:
@@ -93,7 +96,8 @@ def _parse(formula: str) -> Formula:
     words = _Words()
     try:
         return _read_terms(formula, words)
-    except (FormulaicError, SyntaxError, RecursionError) as error:
+    # formulaic raises an AttributeError for brackets that don't match.
+    except (AttributeError, FormulaicError, RecursionError, SyntaxError) as error:
         # The lines after the first quote the text with its aliases.
         reason = words.restore(str(error).partition("\n")[0])
         raise ValueError(
@@ -108,6 +112,8 @@ def _read_terms(formula: str, words: _Words) -> Formula:
             f"A formula holds no random effects such as `(1 | donor)`. Leave them out of {formula!r}, and name the "
             "columns in `donor_key` and `sample_key`. Tests find from the donors which samples are paired."
         )
+    if "`" in hidden:
+        raise SyntaxError("A backtick encloses no name.")
     # Every feature and every response has its own intercept, so labels are always coded as contrasts.
     parsed = formulaic.Formula(f"{hidden} + 1")
     if not isinstance(parsed, formulaic.SimpleFormula):
@@ -124,7 +130,8 @@ def _read_terms(formula: str, words: _Words) -> Formula:
             variables[text] = variable
             factors.append(Factor(text, eval_method="lookup"))
         terms.append(Term(factors))
-    return Formula(formulaic.SimpleFormula(terms), variables)
+    tokens = [words.restore(token.token) for token in tokenize(hidden)]
+    return Formula(formulaic.SimpleFormula(terms), variables, tokens)
 
 
 def _read_variable(tree: ast.expr) -> tuple[str, Variable]:
@@ -152,8 +159,9 @@ class _Words:
         spelling = quoted(word[0].strip("`")) if word.lastgroup == "quoted" else word[0]
         if spelling not in self.spellings:
             self.spellings.append(spelling)
-        # The space keeps it apart from a word before it.
-        return f" w{self.spellings.index(spelling)}"
+        alias = f"w{self.spellings.index(spelling)}"
+        # Spaces keep it apart from its neighbours, as the quotes did.
+        return alias if word.lastgroup == "name" else f" {alias} "
 
     def restore(self, text: str) -> str:
         return _ALIAS.sub(lambda alias: self.spellings[int(alias[0][1:])], text)
