@@ -108,6 +108,16 @@ def coded_labels(case):
     case.obs["plate"] = pd.Categorical(case.obs["plate"], categories=["unused", "p2", "p1"])
 
 
+def awkward_column_names(case):
+    dose = str(case.rng.choice(["dose-v2", "dose µM", "Intercept"]))
+    case.obs = case.obs.rename(columns={"dose": dose})
+    case.options["covariates"] = f"~ `{dose}` + C(plate)"
+
+
+def batches_as_integers(case):
+    case.obs["plate"] = np.where(case.obs["plate"] == "p1", 10, 2)
+
+
 CHANGES = [
     other_units,
     useless_features,
@@ -116,6 +126,8 @@ CHANGES = [
     masked_out_features,
     empty_rows,
     coded_labels,
+    awkward_column_names,
+    batches_as_integers,
     shuffled_cells,
     shuffled_features,
 ]
@@ -189,6 +201,6 @@ def check_agreement(seed: int, folder: Path):
         data.file.close()
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(len(CHANGES)))
 def test_tidy_and_untidy_forms_agree(seed, tmp_path):
     check_agreement(seed, tmp_path)
