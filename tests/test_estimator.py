@@ -261,14 +261,6 @@ class TestWarningsPointAtTheCaller:
             call(*cells, {"programs": {"first": [*range(0, 30, 3), "absent"]}})
         self.assert_points_at(call, caught)
 
-    def test_an_outer_join(self, cells, call):
-        X, donors = cells
-        joined = X - X.min()
-        joined[donors == "donor1", :5] = 0
-        with pytest.warns(UserWarning, match="join='outer'") as caught:
-            call(joined, donors, {})
-        self.assert_points_at(call, caught)
-
 
 def test_progress_bar_appears_on_long_fits(cells, capsys, monkeypatch):
     monkeypatch.setattr("mufactor._fit.solver.PROGRESS_DELAY", 0)

@@ -398,10 +398,10 @@ class TestHandled:
         mf.tl.factor(counts, 2)
         np.testing.assert_allclose(corrected.obsm["X_factor"], counts.obsm["X_factor"], atol=0.1)
 
-    def test_an_outer_join_is_warned_of(self, mdata):
+    def test_an_outer_join_is_refused(self, mdata):
         common = np.argsort((mdata["rna"].X > 0).mean(axis=0))[-12:]
         mdata["rna"].X[np.ix_(mdata.obs["donor"].isin(["donor1", "donor2"]), common)] = 0
-        with pytest.warns(UserWarning, match="join='outer'"):
+        with pytest.raises(ValueError, match="join='outer'"):
             fitted(mdata)
 
     def test_a_modality_without_a_matrix(self, expected):

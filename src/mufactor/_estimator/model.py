@@ -75,6 +75,9 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         its estimates move by a small share of their standard errors.
     max_iter
         The most steps to take.
+    check_values
+        Whether to refuse features that look padded with zeros in some donors, as `anndata.concat(join="outer")`
+        leaves them. `False` says that those zeros were measured.
     progress
         Whether to show a progress bar once a fit has taken three seconds.
     random_state
@@ -110,6 +113,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         moderate: bool | float = True,
         tol: float | None = None,
         max_iter: int = 1000,
+        check_values: bool = True,
         progress: bool = True,
         random_state: Any = 0,
     ) -> None:
@@ -125,6 +129,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         self.moderate = moderate
         self.tol = tol
         self.max_iter = max_iter
+        self.check_values = check_values
         self.progress = progress
         self.random_state = random_state
 

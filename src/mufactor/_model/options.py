@@ -37,6 +37,7 @@ class Options:
     moderate: bool | float = True
     tol: float | None = None
     max_iter: int = 1000
+    check_values: bool = True
     progress: bool = True
     rng: Any = 0
 

@@ -39,6 +39,11 @@ LARGEST_VALUE = 1e100
 """Its cube is still finite."""
 
 
+def is_a_scale(ranges: Ranges) -> bool:
+    """Say whether values without depth are a few levels, of which zero may be one."""
+    return bool(ranges.whole and ranges.maximum.max() <= LONGEST_SCALE)
+
+
 class Blanks(NamedTuple):
     """Which rows, beside those of NaN, mean that a cell lacks the modality."""
 
@@ -113,7 +118,7 @@ class Rows:
         zero_is_a_level = ranges.non_zero.sum() <= (1 - USED_LEVEL) * ranges.count.sum()
         if ranges.minimum.min() < 0:
             return zero_is_a_level or self._signed_zeros_are_data(ranges)
-        if ranges.whole and ranges.maximum.max() <= LONGEST_SCALE:
+        if is_a_scale(ranges):
             return zero_is_a_level
         return len(self.all_zero) > 0 and self._has_rows_near(np.zeros(len(self.columns)), len(self.all_zero))
 

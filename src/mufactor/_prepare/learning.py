@@ -19,8 +19,9 @@ from .._util.labels import by_modality
 from .._util.messages import listing, logger
 from .._util.subsample import top_up
 from . import screening, twins
-from .blanks import Blanks, Rows
+from .blanks import Blanks, Rows, is_a_scale
 from .family_choice import guess_family, requested_family
+from .padding import find_padding
 from .schema import ModalitySchema, Schema, Screened, placeholder_names
 from .size_factors import Depth
 from .twins import Twins
@@ -41,6 +42,8 @@ def learn_schema(observations: Observations, options: Options) -> tuple[Schema, 
 
     for draft in drafts:
         draft.screen_features(hierarchy)
+        if options.check_values:
+            draft.refuse_padding(hierarchy)
     found_twins = _set_twins_aside(drafts, observed)
     _share_scales(drafts, options.noise)
     left_out += [sentence for draft in drafts for sentence in draft.summary()]
@@ -95,7 +98,6 @@ class _Draft:
 
     def screen_features(self, hierarchy: Hierarchy) -> None:
         self.spread = Spread(self.aligned.source(self.columns), self.ranges, hierarchy.sample_of_cell)
-        screening.warn_of_padding(self.name, self.names[self.columns], self.ranges, self.spread, hierarchy)
         self.dropped = screening.uninformative_features(
             self.family, self.aligned, self.columns, self.ranges, self.spread
         )
@@ -110,6 +112,20 @@ class _Draft:
                 "NaN. Otherwise leave it out of `modalities`, or fit without `donor_key` and `sample_key`."
             )
         self._require_features()
+
+    def refuse_padding(self, hierarchy: Hierarchy) -> None:
+        # Donors differ in their genotypes and copy numbers, and a limit of detection is no gap.
+        has_real_floor = self.family.zeros_are_data or (self.depth.method == "none" and is_a_scale(self.ranges))
+        if has_real_floor or not hierarchy.has_donors:
+            return
+        padded = find_padding(self.aligned, self.columns, self.ranges, self.spread, hierarchy)
+        if len(padded):
+            raise ValueError(
+                f"{len(padded)} features of modality {self.name!r} ({listing(self.names[padded], limit=3)}) are zero "
+                "in every cell of some donors and common in the rest, as if cohorts were joined with join='outer'. "
+                "Keep their common features with join='inner', or set the unmeasured values to NaN. If the zeros "
+                "were measured, pass check_values=False."
+            )
 
     def set_aside(self, is_twin: np.ndarray) -> None:
         """Stop fitting some of the kept features."""

@@ -7,9 +7,6 @@ import numpy as np
 from .._data.inputs import Aligned
 from .._data.moments import Ranges, Spread, farthest_values
 from .._model.families import Family
-from .._model.levels import Hierarchy
-from .._util.grouping import sum_by
-from .._util.messages import listing, warn
 
 # A feature is fitted if it is detected in this many cells, or in this share of those that measure it.
 FEWEST_DETECTIONS = 20
@@ -22,13 +19,6 @@ FEW_REPEATS = 0.25
 """Where a smaller share of a feature's values repeat a sample, they don't tell its spread."""
 
 CONSTANT_WITHIN = "constant within each donor or sample"
-
-# A feature is padded if it is common, and yet has no detection in a donor in which many were expected.
-COMMON_RATE = 0.2
-MANY_EXPECTED = 20
-# A few such genes are ordinary: those of the sex chromosomes, and common deletions.
-MOST_PADDED = 10
-MOST_PADDED_SHARE = 0.02
 
 
 def cell_variance(spread: Spread) -> np.ndarray:
@@ -92,24 +82,3 @@ def _held_by_few(
     remaining = squares[suspects] - (deviations**2).sum(axis=0) - deviations.sum(axis=0) ** 2 / n_others
     is_held[suspects] = remaining < LEAST_REMAINING_VARIANCE * squares[suspects]
     return is_held
-
-
-def warn_of_padding(name: str, names: np.ndarray, ranges: Ranges, spread: Spread, hierarchy: Hierarchy) -> None:
-    """Warn of features that whole donors lack though they are common in the rest, as after an outer join."""
-    if not hierarchy.has_donors:
-        return
-    donor_excess = sum_by(hierarchy.donor_of_sample, spread.sample_excess, hierarchy.n_donors)
-    donor_count = sum_by(hierarchy.donor_of_sample, spread.sample_count, hierarchy.n_donors)
-    is_silent = np.abs(donor_excess) <= 1e-9 * np.sqrt(spread.variance) * donor_count
-    silent_cells = np.where(is_silent, donor_count, 0)
-
-    n_detected = ranges.count - ranges.at_minimum
-    rate_elsewhere = n_detected / np.maximum(ranges.count - silent_cells.sum(axis=0), 1)
-    n_expected = silent_cells.max(axis=0) * rate_elsewhere
-    padded = (rate_elsewhere > COMMON_RATE) & (n_expected > MANY_EXPECTED)
-    if padded.sum() > min(MOST_PADDED, MOST_PADDED_SHARE * len(padded)):
-        warn(
-            f"{name}: {padded.sum()} features, such as {listing(names[padded], limit=3)}, are zero in every cell of "
-            "some donors and common in the rest. If cohorts were joined with join='outer', keep their common "
-            "features, or set the unmeasured values to NaN.",
-        )

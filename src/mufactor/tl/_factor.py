@@ -41,6 +41,7 @@ def factor(
     moderate: bool | float = True,
     tol: float | None = None,
     max_iter: int = 1000,
+    check_values: bool = True,
     progress: bool = True,
     key_added: str = "factor",
     rng: int | np.random.Generator | None = 0,
@@ -98,7 +99,7 @@ def factor(
         `"varimax"`, `"promax"`, or `None` for principal axes.
     moderate
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood.
-    tol, max_iter, progress
+    tol, max_iter, check_values, progress
         As in :class:`~mufactor.FactorModel`.
     key_added
         Replaces `factor` in the name of every slot. It is refused if anything else already has one of those names.
@@ -151,6 +152,7 @@ def factor(
         moderate=moderate,
         tol=tol,
         max_iter=max_iter,
+        check_values=check_values,
         progress=progress,
         rng=rng,
     )

@@ -1,0 +1,82 @@
+"""Features that a cohort didn't measure, and that `anndata.concat(join="outer")` filled with zeros.
+
+Fitted as data, such zeros make the cohorts differ in every factor. Donors have real zeros too, so padding must show
+three signs: many features are zero in just the same donors, hardly any are merely low there, and all cells of the other
+donors have some of them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._data.inputs import Aligned
+from .._data.moments import Ranges, Spread, count_above
+from .._model.levels import Hierarchy
+from .._util.grouping import sum_by
+
+MANY_EXPECTED = 20
+"""A feature isn't absent by chance from cells in which so many detections were expected."""
+ENOUGH_CELLS = 20
+"""Donors with fewer, and with fewer than the typical donor, lack features by chance."""
+LOW_RATIO = 0.25
+"""A feature is low in some donors if it has less than this of the mean that it has elsewhere, after depth."""
+MOST_LOW = 0.5
+"""For each absent feature. Between cell lines or tissues, many more features are low than absent."""
+MOST_CELLS_WITHOUT = 0.1
+"""If a larger share of the other donors' cells lack all the features too, they mark a type of cell."""
+
+
+def find_padding(
+    aligned: Aligned, columns: np.ndarray, ranges: Ranges, spread: Spread, hierarchy: Hierarchy
+) -> np.ndarray:
+    """Find the columns that look padded in one cohort, if there are any."""
+    excess = sum_by(hierarchy.donor_of_sample, spread.sample_excess, hierarchy.n_donors)
+    count = sum_by(hierarchy.donor_of_sample, spread.sample_count, hierarchy.n_donors)
+    # Scaling turns the zeros into a negative minimum.
+    is_silent = (np.abs(excess) <= 1e-9 * np.sqrt(spread.variance) * count) & (count > 0) & (ranges.minimum <= 0)
+    n_cells = count.max(axis=1)
+    is_judged = n_cells >= min(ENOUGH_CELLS, np.median(n_cells[n_cells > 0]))
+    is_silent &= is_judged[:, None]
+
+    n_silent = (count * is_silent).sum(axis=0)
+    n_expected = n_silent * (ranges.count - ranges.at_minimum) / np.maximum(ranges.count - n_silent, 1)
+    # A feature that only one of several donors has is that donor's own, as the markers of a cell line are.
+    is_shared = (is_judged[:, None] & ~is_silent).sum(axis=0) >= min(2, is_judged.sum() - 1)
+    suspects = np.flatnonzero((n_expected > MANY_EXPECTED) & is_shared)
+    most_absent = _most_absent(len(columns))
+    if len(suspects) <= most_absent:
+        return columns[:0]
+
+    cohorts, cohort_of_suspect, n_absent = np.unique(
+        is_silent[:, suspects].T, axis=0, return_inverse=True, return_counts=True
+    )
+    for index in np.flatnonzero(n_absent > most_absent):
+        in_cohort = cohorts[index]
+        if _count_low(in_cohort, excess, count, ranges) > MOST_LOW * n_absent[index]:
+            continue
+        absent = suspects[cohort_of_suspect.ravel() == index]
+        is_other = (is_judged & ~in_cohort)[hierarchy.donor_of_sample[hierarchy.sample_of_cell]]
+        other_cells = np.flatnonzero(is_other & (aligned.rows >= 0))
+        n_detected = count_above(aligned.source(columns[absent]), other_cells, ranges.minimum[absent])
+        if np.mean(n_detected == 0) <= MOST_CELLS_WITHOUT:
+            return columns[absent]
+    return columns[:0]
+
+
+def _most_absent(n_features: int) -> float:
+    """Find how many features donors may well lack together: those of the Y chromosome, or of a common deletion."""
+    return max(2, min(n_features / 10, 10 + n_features / 200))
+
+
+def _count_low(in_cohort: np.ndarray, excess: np.ndarray, count: np.ndarray, ranges: Ranges) -> int:
+    """Count the common features that are low in these donors, but not absent. The sums are (donors, features)."""
+    n_inside = count[in_cohort].sum(axis=0)
+    n_outside = np.maximum(ranges.count - n_inside, 1)
+    inside = excess[in_cohort].sum(axis=0)
+    outside = excess[~in_cohort].sum(axis=0)
+    n_expected = n_inside * (ranges.count - ranges.at_minimum) / n_outside
+    compared = (n_expected > MANY_EXPECTED) & (inside > 1e-9 * outside) & (outside > 0)
+    if not compared.any():
+        return 0
+    ratios = (inside * n_outside)[compared] / (outside * n_inside)[compared]
+    return int(np.count_nonzero(ratios < LOW_RATIO * np.median(ratios)))

@@ -1,0 +1,104 @@
+"""Cohorts that were joined with `join="outer"` are refused, and donors with real zeros aren't."""
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+from helpers import recovery
+from scipy import sparse
+
+import mufactor as mf
+
+DONORS = np.repeat(np.arange(6), 60)
+IN_COHORT = DONORS < 3
+SCORES = np.random.default_rng(0).normal(size=(360, 2))
+
+
+def counts(n_features=100, ratio=1.0):
+    rng = np.random.default_rng(1)
+    return rng.poisson(3 * ratio * np.exp(0.4 * SCORES @ rng.normal(size=(2, n_features)))).astype(float)
+
+
+def cells(values):
+    names = np.arange(len(values)).astype(str)
+    return AnnData(sparse.csr_matrix(values), obs=pd.DataFrame({"donor": DONORS.astype(str)}, index=names))
+
+
+def outer_join(values, n_unmeasured):
+    whole = cells(values)
+    return anndata.concat([whole[IN_COHORT, n_unmeasured:], whole[~IN_COHORT]], join="outer")
+
+
+def scaled(values):
+    return (values - values.mean(axis=0)) / values.std(axis=0)
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, np.log1p, lambda values: scaled(np.log1p(values))])
+@pytest.mark.parametrize(("n_features", "n_unmeasured"), [(20, 3), (100, 15), (100, 70), (1000, 20)])
+def test_padding_is_refused(prepare, n_features, n_unmeasured):
+    joined = outer_join(counts(n_features), n_unmeasured)
+    joined.X = prepare(joined.X.toarray())
+    with pytest.raises(ValueError, match=f"^{n_unmeasured} features.*join='inner'.*NaN.*check_values=False"):
+        mf.tl.factor(joined, 2, donor_key="donor")
+    assert "factor" not in joined.uns
+    with pytest.raises(ValueError, match="check_values=False"):
+        mf.FactorModel(2).fit(joined.X, groups=DONORS)
+
+
+def test_nan_in_place_of_padding_gives_the_true_scores():
+    values = np.log1p(counts())
+    values[IN_COHORT, :30] = np.nan
+    assert recovery(mf.FactorModel(2).fit_transform(values, groups=DONORS), SCORES) > 0.9
+
+
+def test_zeros_that_are_said_to_be_real_are_fitted_and_refitted():
+    joined = outer_join(np.log1p(counts()), 30)
+    mf.tl.factor(joined, 2, donor_key="donor", check_values=False)
+    np.testing.assert_allclose(joined.var["factor_mean"], joined.X.toarray().mean(axis=0), atol=0.1)
+    mf.tl.uncertainty(joined, n_resamples=3)
+    again = mf.get.model(joined).fit_transform(joined.X, groups=DONORS)
+    np.testing.assert_allclose(again, joined.obsm["X_factor"], atol=1e-3)
+
+
+def sex_genes():
+    values = counts()
+    values[IN_COHORT, :8] = 0
+    values[~IN_COHORT, 8:10] = 0
+    return values
+
+
+def a_type_that_donors_lack():
+    values = counts()
+    values[IN_COHORT | (SCORES[:, 0] < 0), :30] = 0
+    return values
+
+
+def lines_with_their_own_markers():
+    values = counts(120)
+    values[:, :90] *= DONORS[:, None] == np.repeat(np.arange(6), 15)
+    return values
+
+
+def two_tissues():
+    ratio = np.ones((360, 300))
+    ratio[IN_COHORT, :120] = np.logspace(-5, 0, 120)
+    return counts(300, ratio)
+
+
+def copy_numbers():
+    values = np.clip(np.rint(2 + 0.3 * scaled(counts())), 0, 4)
+    values[IN_COHORT, :30] = 0
+    return values
+
+
+@pytest.mark.parametrize(
+    "make", [sex_genes, a_type_that_donors_lack, lines_with_their_own_markers, two_tissues, copy_numbers]
+)
+def test_real_zeros_are_fitted(make):
+    values = make()
+    checked, unchecked = (
+        mf.FactorModel(2, likelihood="gaussian", check_values=check).fit_transform(values, groups=DONORS)
+        for check in (True, False)
+    )
+    np.testing.assert_array_equal(checked, unchecked)
