@@ -69,3 +69,14 @@ def test_varimax_ends_where_the_classical_iteration_stays():
     left, _, right = np.linalg.svd(rotated.T @ (rotated**3 - rotated * (rotated**2).mean(axis=0)))
     np.testing.assert_allclose(rotation.T @ rotation, np.eye(12), atol=1e-10)
     np.testing.assert_allclose(left @ right, np.eye(12), atol=1e-5)
+
+
+def test_a_factor_of_three_features_does_not_displace_a_broad_one_that_fits_better():
+    rng = np.random.default_rng(0)
+    broad, narrow = rng.normal(size=(2, 5000))
+    values = rng.normal(size=(5000, 200))
+    values[:, :3] += 1.8 * narrow[:, None]
+    values[:, 3:] += 0.14 * broad[:, None]
+    # For each cell the broad factor gains 1.1 nats and the narrow one 1.0, though its eigenvalue is twice as large.
+    scores = mf.FactorModel(1).fit_transform(values)[:, 0]
+    assert abs(np.corrcoef(scores, broad)[0, 1]) > 0.85

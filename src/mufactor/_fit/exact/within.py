@@ -55,13 +55,24 @@ def fit_within(
     for step in range(MOST_STEPS):
         gains = n_cells * search.remaining_gains(noise.psi)
         if step >= STEPS_BEFORE_PSI:
-            n_trial = TRIAL_FACTORS if step == STEPS_BEFORE_PSI else 0
-            gain = gains[:n_factors].sum() + noise.step(search.loadings()[:, : n_factors + n_trial])
-            if gain < negligible and not n_trial:
+            n_psi_steps = step - STEPS_BEFORE_PSI
+            loadings = search.loadings()
+            if n_psi_steps == 1:
+                loadings = _by_usefulness(loadings, noise.psi)
+            n_trial = TRIAL_FACTORS if n_psi_steps == 0 else 0
+            gain = gains[:n_factors].sum() + noise.step(loadings[:, : n_factors + n_trial])
+            if gain < negligible and n_psi_steps > 0:
                 break
             gains = n_cells * search.remaining_gains(noise.psi)
         search.step(noise.psi, improvable=gains > negligible / (4 * n_factors))
     return WithinFit(search.loadings().astype(float), noise.psi)
+
+
+def _by_usefulness(loadings: np.ndarray, psi: np.ndarray) -> np.ndarray:
+    """Sort factors by the likelihood that is lost if ψ takes one over. Eigenvalues flatter those of few features."""
+    squares = loadings**2 / psi[:, None]
+    lost = np.log1p(squares).sum(axis=0) - np.log1p(squares.sum(axis=0))
+    return loadings[:, np.argsort(-lost)]
 
 
 class _Eigenvectors:
