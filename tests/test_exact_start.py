@@ -7,7 +7,7 @@ from scipy import sparse
 import mufactor as mf
 from mufactor._data.gram import Columns, gram_of
 from mufactor._fit import similar_slopes
-from mufactor._model.rotation import varimax
+from mufactor._model.rotation.varimax import varimax
 
 
 def gapless_data(n_cells=3000, n_features=400):

@@ -46,11 +46,12 @@ def test_slots():
     np.testing.assert_allclose((mdata["rna"].X - rebuilt).var(axis=0), mdata["rna"].var["factor_psi"], rtol=0.2)
 
 
-def test_promax_describes_the_same_model():
+@pytest.mark.parametrize("oblique", ["sparse", "promax"])
+def test_an_oblique_rotation_describes_the_same_model(oblique):
     mdata = mf.datasets.simulate(500, {"rna": 40}, n_factors=3)
     models = [
         mf.get.model(mf.tl.factor(mdata, 3, donor_key="donor", rotation=r, copy=True))
-        for r in ("promax", "varimax", None)
+        for r in (oblique, "varimax", None)
     ]
     for model in models:
         np.testing.assert_allclose(model.get_covariance(), models[0].get_covariance(), atol=1e-9)

@@ -66,7 +66,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     noise
         Whether each `"feature"` or each `"modality"` has its own ψ, or one is `"shared"`.
     rotation
-        `"varimax"`, `"promax"`, or `None` for principal axes.
+        `"varimax"`; `"sparse"` or `"promax"`, which let factors correlate; or `None` for principal axes.
     moderate
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood,
         and a number multiplies the priors' weight.

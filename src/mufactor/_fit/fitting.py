@@ -12,7 +12,7 @@ from .._model import variance
 from .._model.identification import excess_of_factors
 from .._model.options import Options
 from .._model.problem import Problem
-from .._model.rotation import canonical_basis
+from .._model.rotation import OBLIQUE_ROTATIONS, canonical_basis
 from .._posterior.cells import Posterior
 from .._posterior.effects import Effects
 from .._posterior.imputation import Transfer
@@ -117,11 +117,12 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
 
     unrotated = solution.state.parameters
     feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
-    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation)
+    n_measured = int(problem.observed.any(axis=1).sum())
+    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation, n_measured)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
 
     of_factors, of_terms = variance.components(problem, structure, posterior.parameters, mean_weight)
-    are_correlated = structure.n_programs > 1 or (options.rotation == "promax" and structure.n_free > 1)
+    are_correlated = structure.n_programs > 1 or (options.rotation in OBLIQUE_ROTATIONS and structure.n_free > 1)
     term_names = variance.term_names(problem, structure, are_correlated)
     fit = FitResult(
         options=options,

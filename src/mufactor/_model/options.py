@@ -15,7 +15,7 @@ from .._util.messages import unknown
 from .families import Likelihood, simple_families
 
 NOISE_MODELS = ("feature", "modality", "shared")
-ROTATIONS = ("varimax", "promax", None)
+ROTATIONS = ("varimax", "sparse", "promax", None)
 
 FeatureName: TypeAlias = str | int
 """A name, `"modality:name"`, or a position among all features."""

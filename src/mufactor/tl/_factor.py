@@ -96,7 +96,7 @@ def factor(
     noise
         Whether each `"feature"` or each `"modality"` has its own ψ, or one is `"shared"`.
     rotation
-        `"varimax"`, `"promax"`, or `None` for principal axes.
+        `"varimax"`; `"sparse"` or `"promax"`, which let factors correlate; or `None` for principal axes.
     moderate
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood.
     tol, max_iter, check_values, progress

@@ -1,0 +1,41 @@
+"""The rule that picks a fit's axes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..structure import Structure
+from .geomin import geomin
+from .varimax import promax, varimax
+
+OBLIQUE_ROTATIONS = ("sparse", "promax")
+
+
+def canonical_basis(standardised: np.ndarray, structure: Structure, rotation: str | None, n_cells: int) -> np.ndarray:
+    """Find the basis (L, L), for `Parameters.change_basis`, from all latent columns' standardised loadings (p, L)."""
+    free = structure.free
+    donor_factors = structure.donor_factors
+    basis = np.eye(standardised.shape[1])
+    basis[free, free] = _rotate(standardised[:, free], rotation, n_cells)
+    # Donor factors always stay uncorrelated.
+    donor_rotation = None if rotation is None else "varimax"
+    basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation, n_cells)
+
+    rotated = standardised @ basis
+    summed_cubes = (rotated * rotated * rotated).sum(axis=0)
+    return basis * np.where(summed_cubes < 0, -1, 1)
+
+
+def _rotate(loadings: np.ndarray, method: str | None, n_cells: int) -> np.ndarray:
+    """Start from the principal axes, rotate them, and order them by the variance that they explain."""
+    _, axes = np.linalg.eigh(loadings.T @ loadings)
+    basis = axes[:, ::-1]
+    if loadings.shape[1] > 1:
+        if method == "sparse":
+            basis = basis @ geomin(loadings @ basis, n_cells)
+        elif method == "promax":
+            basis = basis @ promax(loadings @ basis)
+        elif method == "varimax":
+            basis = basis @ varimax(loadings @ basis)
+    explained = ((loadings @ basis) ** 2).sum(axis=0)
+    return basis[:, np.argsort(-explained, kind="stable")]

@@ -1,0 +1,65 @@
+"""Correlated factors on which each feature has as few loadings as it can: the geomin criterion of Yates (1987)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .search import ROUNDING, best_basis
+from .varimax import varimax
+
+NEGLIGIBLE_SQUARE = 0.001
+"""A squared standardised loading below this counts as zero."""
+NOISE_MULTIPLE = 2
+"""So does one below this many times its sampling variance, whose noise would give the criterion false peaks."""
+START_TOLERANCE = 1e-3
+TOLERANCE = 1e-6
+LARGEST_COUPLING = 0.8
+"""Keeps the curvature of each pair of axes positive definite."""
+
+
+def geomin(loadings: np.ndarray, n_cells: int) -> np.ndarray:
+    """Find oblique axes (K, K) for standardised loadings (p, K), starting from varimax."""
+    negligible = max(NEGLIGIBLE_SQUARE, NOISE_MULTIPLE / n_cells)
+    return best_basis(_Geomin(loadings, negligible, varimax(loadings, START_TOLERANCE)), TOLERANCE)
+
+
+class _Geomin:
+    """The sum over features of the geometric mean of `loading² + negligible`, times -K / 2.
+
+    A step E adds `E[l, k]` times the loadings of factor l to those of factor k. The factors are then scaled back to a
+    variance of one, which changes the loadings of l by the share `-E[l, k] Φ[l, k]`.
+    """
+
+    def __init__(self, loadings: np.ndarray, negligible: float, basis: np.ndarray) -> None:
+        self.loadings = loadings
+        self.negligible = negligible
+        inverse = np.linalg.inv(basis)
+        sds = np.linalg.norm(inverse, axis=1)
+        correlation = inverse @ inverse.T / np.outer(sds, sds)
+        self.basis = basis * sds
+
+        rotated = loadings @ self.basis
+        squares = rotated * rotated
+        padded = squares + negligible
+        geometric_means = np.exp(np.log(padded).mean(axis=1))
+        self.criterion = -geometric_means.sum() * len(basis) / 2
+        weight = geometric_means[:, None] / padded
+        cost = rotated.T @ (weight * rotated)
+        of_scale = np.diag(cost)
+        self.slopes = of_scale[:, None] * correlation - cost
+        np.fill_diagonal(self.slopes, 0)
+
+        # Large loadings have a negative curvature, which is taken as nearly zero.
+        self.curvature = (
+            squares.T @ (weight * negligible / padded) + of_scale[:, None] * (1 - correlation**2) + ROUNDING
+        )
+        largest = LARGEST_COUPLING * np.sqrt(self.curvature * self.curvature.T)
+        self.coupling = np.minimum(np.add.outer(of_scale, of_scale), largest)
+        """Between `E[l, k]` and `E[k, l]`."""
+
+    def newton_step(self, slopes: np.ndarray) -> np.ndarray:
+        determinant = self.curvature * self.curvature.T - self.coupling**2
+        return (self.curvature.T * slopes - self.coupling * slopes.T) / determinant
+
+    def turned(self, step: np.ndarray) -> _Geomin:
+        return _Geomin(self.loadings, self.negligible, self.basis + self.basis @ step)
