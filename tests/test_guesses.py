@@ -62,6 +62,9 @@ class TestFamily:
         [
             (lambda x, rng: levels(2 + 0.6 * x, 0, 6), "gaussian"),
             (lambda x, rng: levels(3 + x, 1, 5), "gaussian"),
+            (lambda x, rng: levels(3 + 1.8 * x, 0, 20), "gaussian"),
+            (lambda x, rng: rng.poisson(3 * np.exp(0.5 * x[:, :1]), x.shape), "negative_binomial"),
+            (lambda x, rng: np.minimum(counts(np.tile(2 * x, 5), rng, mean=0.1), 4), "negative_binomial"),
             (lambda x, rng: levels(6 + 2 * x, 2, 10) / 2, "gaussian"),
             (lambda x, rng: rng.binomial(2, 0.35, x.shape), "gaussian"),
             (lambda x, rng: np.log2(1 + counts(x, rng, mean=0.8)), "gaussian"),
@@ -347,3 +350,18 @@ def test_programs_that_are_unidentified_only_together(n_features, rng):
     options = Options(n_factors=1, programs={"first": [0, 1], "second": [1, 2]})
     with pytest.raises(ValueError, match="can't be identified together"):
         plan_fit(Observations(align(two_factors(rng, 100, n_features)[0])), options)
+
+
+@pytest.mark.parametrize("store", STORAGES)
+def test_a_wild_cell_is_named_and_costs_no_features(store, rng):
+    values, _ = two_factors(rng)
+    values[17] *= 1000
+    with pytest.raises(ValueError, match=r"position 17\..*NaN.*student_t"):
+        screened(store(values))
+    assert len(screened(store(values), "student_t")[0].fitted) == 20
+
+
+def test_most_features_may_be_rare_in_different_cells(rng):
+    values, _ = two_factors(rng, n_features=100)
+    values[np.arange(70), np.arange(70)] = 1000
+    np.testing.assert_array_equal(screened(values)[0].fitted, np.arange(70, 100))

@@ -205,6 +205,18 @@ def _farthest(deviations: np.ndarray, n_values: int) -> np.ndarray:
     return np.take_along_axis(deviations, np.argpartition(-np.abs(deviations), n_values, axis=0)[:n_values], axis=0)
 
 
+def shares_of_variance(source: Source, center: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Average the shares of the features' `squares` that each cell with the modality holds."""
+    blocks = Blocks([source], np.flatnonzero(source.rows >= 0))
+    return np.concatenate(blocks.total(partial(_shares_of_block, center, squares)))
+
+
+def _shares_of_block(center: np.ndarray, squares: np.ndarray, block: Block) -> list[np.ndarray]:
+    matrix = block[0].matrix
+    deviations = (np.nan_to_num(matrices.to_dense(matrix[rows]) - center) for rows in tiles(*matrix.shape))
+    return [(tile**2 / squares).mean(axis=1) for tile in deviations]
+
+
 def dense_rows(source: Source, cells: np.ndarray) -> np.ndarray:
     """Read a few cells, with NaN for those that lack the modality, (cells, features)."""
     values = np.full((len(cells), source.n_features), np.nan)

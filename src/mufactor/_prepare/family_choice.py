@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from scipy import special
 
-from .._data.inputs import Aligned
-from .._data.moments import Ranges
+from .._data.moments import Ranges, dense_rows
 from .._model.families import FAMILIES, Family, Likelihood
-from .size_factors import binary_data_have_depth
+from .._util.subsample import pick
+from .blanks import Rows
+from .size_factors import SURELY_ITEMS, binary_data_have_depth
 
 MOSTLY_WHOLE = 0.5
 """Continuous values have a smaller share of whole numbers among those that aren't zero."""
@@ -30,6 +31,16 @@ NARROW_VARIATION = 0.35
 """With a smaller ratio of standard deviation to mean, zero is too far away to shape a distribution."""
 INDEPENDENT_FEATURES = 8
 """Features share depth and factors, so more of them tell their common skewness no better than this many."""
+
+# The noise beside the factors is judged in a sample, and only in dense values that no few cells dominate.
+SAMPLED_CELLS = 256
+SAMPLED_FEATURES = 64
+MOST_FACTORS = 8
+HIGHEST_RATIO = 4
+
+# Peaks are often capped, as at 4 by ArchR. They are more and sparser than the items of a scale.
+LOWEST_CAP = 3
+DENSEST_PEAKS = 0.25
 
 # Counts with a code for missing values, such as -1, reach far further above zero than below, and are often zero.
 LONG_TAIL = 10
@@ -57,9 +68,10 @@ def requested_family(request: str | Likelihood) -> type[Family] | None:
     return FAMILIES.get(request.family if isinstance(request, Likelihood) else request)
 
 
-def guess_family(name: str, ranges: Ranges, aligned: Aligned, given_sizes: Any) -> type[Family]:
+def guess_family(rows: Rows, given_sizes: Any) -> type[Family]:
     """Choose the family that the values call for. `given_sizes` is as in `Depth.learn`."""
-    ranges = ranges.take(np.flatnonzero(ranges.non_zero > 0))
+    name = rows.name
+    ranges = rows.ranges_of_others.take(np.flatnonzero(rows.ranges.non_zero > 0))
     lowest = ranges.minimum.min()
     highest = ranges.maximum.max()
     if lowest < 0:
@@ -70,12 +82,12 @@ def guess_family(name: str, ranges: Ranges, aligned: Aligned, given_sizes: Any) 
     if highest <= 1 and ranges.nearly_whole:
         if not ranges.whole:
             _refuse(name, "holds 0 and 1, and a few values between them. Round those or make them NaN if it is binary")
-        return FAMILIES["cloglog" if binary_data_have_depth(name, aligned, given_sizes) else "bernoulli"]
+        return FAMILIES["cloglog" if binary_data_have_depth(name, rows.aligned, given_sizes) else "bernoulli"]
     if highest <= 1 or ranges.whole_share <= MOSTLY_WHOLE or _is_log2_of_counts(ranges):
         if _is_too_skewed(ranges):
             _refuse(name, "is fractional, and too skewed to be on a log scale")
         return FAMILIES["gaussian"]
-    if _is_steadier_than_counts(ranges):
+    if _is_steadier_than_counts(ranges) or _is_steadier_beside_factors(rows):
         return FAMILIES["gaussian"]
     if doubt := _doubt_about_counts(ranges):
         _refuse(name, f"holds whole numbers that may not be counts: {doubt}")
@@ -106,6 +118,30 @@ def _is_steadier_than_counts(ranges: Ranges) -> bool:
     return bool(total_variance < min(STEADY_RATIO * mean.sum(), mean.sum() - MANY_ERRORS * standard_error))
 
 
+def _is_steadier_beside_factors(rows: Rows) -> bool:
+    """Compare variances with means once the first principal components are gone. Counting noise would remain."""
+    ranges = rows.ranges_of_others
+    mean, variance, _ = ranges.shape(ranges.count)
+    features = pick(np.flatnonzero(mean >= 1), SAMPLED_FEATURES, rng=None)
+    if np.median(mean) < 1 or np.mean(variance[features] / mean[features]) > HIGHEST_RATIO:
+        return False
+    measured = np.setdiff1d(np.flatnonzero(rows.aligned.rows >= 0), np.union1d(rows.all_nan, rows.all_zero))
+    values = dense_rows(rows.aligned.source(rows.columns[features]), pick(measured, SAMPLED_CELLS, rng=None))
+    values = values[:, np.nansum(values, axis=0) > 0]
+    sample_mean = np.nanmean(values, axis=0)
+    residuals = (values - sample_mean) / np.sqrt(sample_mean)
+    squares = np.linalg.svd(np.nan_to_num(residuals), compute_uv=False) ** 2
+
+    n_cells, n_features = values.shape
+    remaining = squares.sum() - np.cumsum(squares[:MOST_FACTORS])
+    n_removed = 1 + np.arange(len(remaining))
+    # A component takes at most about this much of the noise, by the law of Marchenko and Pastur.
+    most_taken = (np.sqrt(n_cells) + np.sqrt(n_features)) ** 2
+    n_free = np.count_nonzero(~np.isnan(values)) - n_features
+    least_noise = n_free - n_removed * most_taken - MANY_ERRORS * np.sqrt(3 * values.size)
+    return bool((remaining < STEADY_RATIO * least_noise).any())
+
+
 def _doubt_about_counts(ranges: Ranges) -> str | None:
     """Say what these values have that counts don't, if anything."""
     mean, variance, skewness = ranges.shape(ranges.count)
@@ -122,7 +158,9 @@ def _doubt_about_counts(ranges: Ranges) -> str | None:
 
     ceiling = ranges.maximum.max()
     n_at_ceiling = np.count_nonzero(ranges.maximum == ceiling)
-    if n_at_ceiling > max(SHARED_CEILING * len(mean), 1):
+    is_sparse = ranges.non_zero.sum() < DENSEST_PEAKS * ranges.count.sum()
+    may_be_peaks = is_sparse and ceiling >= LOWEST_CAP and len(mean) > SURELY_ITEMS
+    if n_at_ceiling > max(SHARED_CEILING * len(mean), 1) and not may_be_peaks:
         size = mean**2 / np.maximum(variance - mean, 1e-6 * mean)
         chance_above = special.betainc(ceiling + 1, size, mean / (mean + size))
         if ranges.count @ chance_above > MANY_EXPECTED:

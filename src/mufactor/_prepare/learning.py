@@ -66,14 +66,16 @@ class _Draft:
         self.request = request
         self.names = placeholder_names(n_features) if aligned.names is None else aligned.names
         self.columns = np.arange(n_features) if aligned.mask is None else np.flatnonzero(aligned.mask)
-        no_values = ValueError(f"Modality {name!r} has no values to fit. Check its mask, or leave it out.")
+        no_values = ValueError(
+            f"Modality {name!r} has no values to fit. Check its mask, or leave it out of `modalities`."
+        )
         if len(self.columns) == 0 or not (aligned.rows >= 0).any():
             raise no_values
         rows = Rows(name, aligned, self.columns)
         if not rows.ranges.non_zero.any():
             raise no_values
 
-        self.family = requested_family(request) or guess_family(name, rows.ranges_of_others, aligned, given_sizes)
+        self.family = requested_family(request) or guess_family(rows, given_sizes)
         self.depth, self.blanks = self._learn_depth_and_blanks(rows, given_sizes)
         empty = rows.empty(self.blanks)
         self.n_blank = len(empty) - len(rows.all_nan)
@@ -99,7 +101,7 @@ class _Draft:
     def screen_features(self, hierarchy: Hierarchy) -> None:
         self.spread = Spread(self.aligned.source(self.columns), self.ranges, hierarchy.sample_of_cell)
         self.dropped = screening.uninformative_features(
-            self.family, self.aligned, self.columns, self.ranges, self.spread
+            self.name, self.family, self.aligned, self.columns, self.ranges, self.spread
         )
         self.kept = ~np.any(list(self.dropped.values()), axis=0)
         self.scale = np.ones(len(self.columns))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._data.inputs import Aligned
-from .._data.moments import Ranges, Spread, farthest_values
+from .._data.moments import Ranges, Spread, farthest_values, shares_of_variance
 from .._model.families import Family
 
 # A feature is fitted if it is detected in this many cells, or in this share of those that measure it.
@@ -28,7 +28,7 @@ def cell_variance(spread: Spread) -> np.ndarray:
 
 
 def uninformative_features(
-    family: type[Family], aligned: Aligned, columns: np.ndarray, ranges: Ranges, spread: Spread
+    name: str, family: type[Family], aligned: Aligned, columns: np.ndarray, ranges: Ranges, spread: Spread
 ) -> dict[str, np.ndarray]:
     """Mark the columns that can't be fitted, each under its first reason.
 
@@ -41,6 +41,8 @@ def uninformative_features(
     # Other families allow for far values.
     if family.is_conjugate:
         is_held = _held_by_few(aligned, columns, ranges, spread, n_few=fewest_detections - 1)
+        if is_held.mean() > 0.5:
+            _refuse_wild_cells(name, aligned, columns, spread, is_held, n_few=fewest_detections.max() - 1)
     reasons = {
         "constant or never measured": ~(ranges.maximum > ranges.minimum),
         f"measured in fewer than {np.ceil(fewest_values):.0f} cells": ranges.count < fewest_values,
@@ -82,3 +84,17 @@ def _held_by_few(
     remaining = squares[suspects] - (deviations**2).sum(axis=0) - deviations.sum(axis=0) ** 2 / n_others
     is_held[suspects] = remaining < LEAST_REMAINING_VARIANCE * squares[suspects]
     return is_held
+
+
+def _refuse_wild_cells(
+    name: str, aligned: Aligned, columns: np.ndarray, spread: Spread, is_held: np.ndarray, n_few: int
+) -> None:
+    """Rare genes are each held by other cells. Where the same few hold most features, those cells are at fault."""
+    squares = spread.count * spread.variance
+    shares = shares_of_variance(aligned.source(columns[is_held]), spread.mean[is_held], squares[is_held])
+    if np.sort(shares)[-n_few:].sum() > 1 - 2 * LEAST_REMAINING_VARIANCE:
+        raise ValueError(
+            f"A few cells hold nearly all the variance of most features of modality {name!r}, above all the one at "
+            f"position {np.flatnonzero(aligned.rows >= 0)[shares.argmax()]}. Remove them, set their values to NaN, or "
+            "pass likelihood='student_t'."
+        )
