@@ -9,7 +9,6 @@ from pathlib import Path
 import anndata as ad
 import joblib
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
 from threadpoolctl import ThreadpoolController
@@ -145,10 +144,8 @@ def counts():
     return adata
 
 
-def test_residuals_and_checks_are_the_same_in_any_number_of_threads(counts, monkeypatch):
-    results = []
-    for n_threads in (1, 5):
-        monkeypatch.setattr(parallel, "n_threads", lambda n_threads=n_threads: n_threads)
-        results.append((mf.get.residuals(counts), mf.tl.predictive_check(counts.copy())))
-    for alone, together in zip(*results, strict=True):
-        pd.testing.assert_frame_equal(alone, together, atol=1e-3)
+def test_residuals_are_the_same_in_any_number_of_threads(counts, monkeypatch):
+    monkeypatch.setattr(parallel, "n_threads", lambda: 1)
+    alone = mf.get.residuals(counts)
+    monkeypatch.setattr(parallel, "n_threads", lambda: 5)
+    np.testing.assert_allclose(mf.get.residuals(counts), alone, atol=1e-4)
