@@ -16,6 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        # .ci/run gives the oldest Python the lowest declared versions, and the other the newest.
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
