@@ -102,3 +102,37 @@ def test_real_zeros_are_fitted(make):
         for check in (True, False)
     )
     np.testing.assert_array_equal(checked, unchecked)
+
+
+def as_query(values):
+    query = cells(values)
+    query.obs_names = "query" + query.obs_names
+    query.obs["donor"] = "new" + query.obs["donor"]
+    return query
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, np.log1p])
+def test_a_padded_query_is_refused(prepare):
+    values = prepare(counts())
+    reference = cells(values)
+    mf.tl.factor(reference, 2, donor_key="donor")
+    values[:, :30] = 0
+    with pytest.raises(ValueError, match=r"30 common features.*NaN.*check_values=False"):
+        mf.tl.project(as_query(values), reference)
+    values[:, :30] = np.nan
+    query = as_query(values)
+    mf.tl.project(query, reference)
+    assert recovery(query.obsm["X_factor"], SCORES) > 0.9
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, np.log1p])
+def test_a_query_may_lack_a_type(prepare):
+    has_markers = SCORES[:, 0] > 0
+    values = counts()
+    values[~has_markers, :30] = 0
+    reference = cells(prepare(values))
+    mf.tl.factor(reference, 3, donor_key="donor")
+    query = as_query(prepare(np.random.default_rng(2).binomial(values.astype(int), 0.95)))[~has_markers].copy()
+    mf.tl.project(query, reference)
+    distance = np.abs(query.obsm["X_factor"] - reference.obsm["X_factor"][~has_markers])
+    assert distance.mean() < 0.2

@@ -19,9 +19,9 @@ from .._util.labels import by_modality
 from .._util.messages import listing, logger
 from .._util.subsample import top_up
 from . import screening, twins
-from .blanks import Blanks, Rows, is_a_scale
+from .blanks import Blanks, Rows
 from .family_choice import guess_family, requested_family
-from .padding import find_padding
+from .padding import find_padding, may_be_padded
 from .schema import ModalitySchema, Schema, Screened, placeholder_names
 from .size_factors import Depth
 from .twins import Twins
@@ -116,9 +116,7 @@ class _Draft:
         self._require_features()
 
     def refuse_padding(self, hierarchy: Hierarchy) -> None:
-        # Donors differ in their genotypes and copy numbers, and a limit of detection is no gap.
-        has_real_floor = self.family.zeros_are_data or (self.depth.method == "none" and is_a_scale(self.ranges))
-        if has_real_floor or not hierarchy.has_donors:
+        if not (hierarchy.has_donors and may_be_padded(self.family, self.depth, self.ranges)):
             return
         padded = find_padding(self.aligned, self.columns, self.ranges, self.spread, hierarchy)
         if len(padded):

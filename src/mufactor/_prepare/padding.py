@@ -11,8 +11,11 @@ import numpy as np
 
 from .._data.inputs import Aligned
 from .._data.moments import Ranges, Spread, count_above
+from .._model.families import Family
 from .._model.levels import Hierarchy
 from .._util.grouping import sum_by
+from .blanks import is_a_scale
+from .size_factors import Depth
 
 MANY_EXPECTED = 20
 """A feature isn't absent by chance from cells in which so many detections were expected."""
@@ -24,6 +27,11 @@ MOST_LOW = 0.5
 """For each absent feature. Between cell lines or tissues, many more features are low than absent."""
 MOST_CELLS_WITHOUT = 0.1
 """If a larger share of the other donors' cells lack all the features too, they mark a type of cell."""
+
+
+def may_be_padded(family: Family | type[Family], depth: Depth, ranges: Ranges) -> bool:
+    """Rule out genotypes and copy numbers, which donors do lack, and values with a limit of detection."""
+    return not (family.zeros_are_data or (depth.method == "none" and is_a_scale(ranges)))
 
 
 def find_padding(
@@ -43,16 +51,13 @@ def find_padding(
     # A feature that only one of several donors has is that donor's own, as the markers of a cell line are.
     is_shared = (is_judged[:, None] & ~is_silent).sum(axis=0) >= min(2, is_judged.sum() - 1)
     suspects = np.flatnonzero((n_expected > MANY_EXPECTED) & is_shared)
-    most_absent = _most_absent(len(columns))
-    if len(suspects) <= most_absent:
-        return columns[:0]
 
     cohorts, cohort_of_suspect, n_absent = np.unique(
         is_silent[:, suspects].T, axis=0, return_inverse=True, return_counts=True
     )
-    for index in np.flatnonzero(n_absent > most_absent):
+    for index in np.flatnonzero(n_absent > most_absent(len(columns))):
         in_cohort = cohorts[index]
-        if _count_low(in_cohort, excess, count, ranges) > MOST_LOW * n_absent[index]:
+        if many_are_low(_ratios_of_means(in_cohort, excess, count, ranges), n_absent[index]):
             continue
         absent = suspects[cohort_of_suspect.ravel() == index]
         is_other = (is_judged & ~in_cohort)[hierarchy.donor_of_sample[hierarchy.sample_of_cell]]
@@ -63,20 +68,22 @@ def find_padding(
     return columns[:0]
 
 
-def _most_absent(n_features: int) -> float:
+def most_absent(n_features: int) -> float:
     """Find how many features donors may well lack together: those of the Y chromosome, or of a common deletion."""
     return max(2, min(n_features / 10, 10 + n_features / 200))
 
 
-def _count_low(in_cohort: np.ndarray, excess: np.ndarray, count: np.ndarray, ranges: Ranges) -> int:
-    """Count the common features that are low in these donors, but not absent. The sums are (donors, features)."""
+def many_are_low(ratios: np.ndarray, n_absent: int) -> bool:
+    """Say whether the absent features are only the tail of the others, whose means have these ratios to the usual."""
+    return len(ratios) > 0 and bool(np.sum(ratios < LOW_RATIO * np.median(ratios)) > MOST_LOW * n_absent)
+
+
+def _ratios_of_means(in_cohort: np.ndarray, excess: np.ndarray, count: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """Compare these donors with the rest, in the common features that both have. The sums are (donors, features)."""
     n_inside = count[in_cohort].sum(axis=0)
     n_outside = np.maximum(ranges.count - n_inside, 1)
     inside = excess[in_cohort].sum(axis=0)
     outside = excess[~in_cohort].sum(axis=0)
     n_expected = n_inside * (ranges.count - ranges.at_minimum) / n_outside
     compared = (n_expected > MANY_EXPECTED) & (inside > 1e-9 * outside) & (outside > 0)
-    if not compared.any():
-        return 0
-    ratios = (inside * n_outside)[compared] / (outside * n_inside)[compared]
-    return int(np.count_nonzero(ratios < LOW_RATIO * np.median(ratios)))
+    return (inside * n_outside)[compared] / (outside * n_inside)[compared]

@@ -18,6 +18,7 @@ from .._model.families import Link
 from .._model.problem import Problem
 from .._posterior.cells import Posterior
 from .._posterior.prediction import Prediction
+from .._prepare import padding
 from .._store.preparation import Preparation
 from .._util.subsample import pick
 from .container import Container
@@ -49,6 +50,9 @@ MOMENT_TOLERANCE = 0.01
 """In standard errors. A mean comes this close to zero by chance in under 1% of features."""
 MOST_STANDARDISED = 0.25
 FEWEST_FEATURES = 5
+
+DETECTED_SHARE = 0.25
+"""At least this share of the cells have a feature whose mean is 1 or more, and fewer in proportion below that."""
 
 N_CELLS_FOR_RESIDUALS = 64
 LARGEST_RESIDUAL = 5.0
@@ -117,6 +121,7 @@ class _Comparison:
         if self.modality.family.link is Link.IDENTITY:
             yield from self._of_normalisation()
             yield from self._of_scaling()
+        yield from self._of_padding()
         if self._is_far_outside():
             yield "has values far outside the fitted range"
 
@@ -200,6 +205,32 @@ class _Comparison:
             yield f"has means of 0 or variances of 1 in the query, which was centred or scaled on its own. {remedy}"
         elif is_centred and minimum.min() >= 0 and self.ranges.count.sum() >= FEWEST_VALUES_FOR_SIGNS:
             yield f"was fitted to centred or scaled values, but the query has none below zero. {remedy}"
+
+    def _of_padding(self) -> Iterator[str]:
+        ranges = self.ranges
+        if not padding.may_be_padded(self.modality.family, self.schema.depth, ranges):
+            return
+        fitted_mean = self.schema.input_mean[self.schema.fitted]
+        is_common = ranges.count * DETECTED_SHARE * np.minimum(fitted_mean, 1) > padding.MANY_EXPECTED
+        is_absent = is_common & (ranges.non_zero == 0)
+        n_absent = int(is_absent.sum())
+        if n_absent <= padding.most_absent(len(fitted_mean)):
+            return
+        compared = is_common & ~is_absent
+        if padding.many_are_low(ranges.total[compared] / (ranges.count * fitted_mean)[compared], n_absent):
+            return
+        # The markers of another cell type are absent too, but the scores account for those.
+        scores = self.posterior.scores.mean(axis=0)
+        shift = self.reference.fit.parameters.loadings[self.modality.features][is_absent, : len(scores)] @ scores
+        if self.modality.family.link is Link.IDENTITY:
+            expected_ratios = 1 + shift * self.schema.scale[is_absent] / fitted_mean[is_absent]
+        else:
+            expected_ratios = np.exp(shift)
+        if np.median(expected_ratios) > padding.LOW_RATIO:
+            yield (
+                f"has {n_absent} common features that are zero in every cell of the query, as if it was padded. "
+                "Drop the features that weren't measured, or set them to NaN"
+            )
 
     def _is_standardised(self) -> bool:
         """Say whether many features have a mean of 0 or a variance of 1, more exactly than any sample of cells has."""
