@@ -86,6 +86,10 @@ def two_tissues():
     return counts(300, ratio)
 
 
+def shallow_donors():
+    return counts(200, ratio=np.where(DONORS < 2, 0.004, 1)[:, None])
+
+
 def copy_numbers():
     values = np.clip(np.rint(2 + 0.3 * scaled(counts())), 0, 4)
     values[IN_COHORT, :30] = 0
@@ -93,7 +97,8 @@ def copy_numbers():
 
 
 @pytest.mark.parametrize(
-    "make", [sex_genes, a_type_that_donors_lack, lines_with_their_own_markers, two_tissues, copy_numbers]
+    "make",
+    [sex_genes, a_type_that_donors_lack, lines_with_their_own_markers, two_tissues, shallow_donors, copy_numbers],
 )
 def test_real_zeros_are_fitted(make):
     values = make()
@@ -136,3 +141,12 @@ def test_a_query_may_lack_a_type(prepare):
     mf.tl.project(query, reference)
     distance = np.abs(query.obsm["X_factor"] - reference.obsm["X_factor"][~has_markers])
     assert distance.mean() < 0.2
+
+
+def test_a_query_may_be_shallow():
+    reference = cells(counts(200))
+    mf.tl.factor(reference, 2, donor_key="donor")
+    checked, unchecked = (as_query(counts(200, ratio=0.001)) for _ in range(2))
+    mf.tl.project(checked, reference)
+    mf.tl.project(unchecked, reference, check_values=False)
+    np.testing.assert_array_equal(checked.obsm["X_factor"], unchecked.obsm["X_factor"])

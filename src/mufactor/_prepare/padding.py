@@ -46,8 +46,10 @@ def find_padding(
     is_judged = n_cells >= min(ENOUGH_CELLS, np.median(n_cells[n_cells > 0]))
     is_silent &= is_judged[:, None]
 
-    n_silent = (count * is_silent).sum(axis=0)
-    n_expected = n_silent * (ranges.count - ranges.at_minimum) / np.maximum(ranges.count - n_silent, 1)
+    silent_cells = count * is_silent
+    rate = (ranges.count - ranges.at_minimum) / np.maximum(ranges.count - silent_cells.sum(axis=0), 1)
+    depths = relative_depth(excess, usual=(count - silent_cells) * excess.sum(axis=0) / spread.count)
+    n_expected = depths @ silent_cells * rate
     # A feature that only one of several donors has is that donor's own, as the markers of a cell line are.
     is_shared = (is_judged[:, None] & ~is_silent).sum(axis=0) >= min(2, is_judged.sum() - 1)
     suspects = np.flatnonzero((n_expected > MANY_EXPECTED) & is_shared)
@@ -66,6 +68,11 @@ def find_padding(
         if np.mean(n_detected == 0) <= MOST_CELLS_WITHOUT:
             return columns[absent]
     return columns[:0]
+
+
+def relative_depth(found: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Find how shallow some cells are, from 0 to 1, by their sums in the features that they have, (..., features)."""
+    return np.minimum(found.sum(axis=-1) / np.maximum(usual.sum(axis=-1), 1e-300), 1)
 
 
 def most_absent(n_features: int) -> float:

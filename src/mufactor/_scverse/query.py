@@ -211,13 +211,15 @@ class _Comparison:
         if not padding.may_be_padded(self.modality.family, self.schema.depth, ranges):
             return
         fitted_mean = self.schema.input_mean[self.schema.fitted]
-        is_common = ranges.count * DETECTED_SHARE * np.minimum(fitted_mean, 1) > padding.MANY_EXPECTED
+        usual_total = ranges.count * fitted_mean
+        depth = padding.relative_depth(np.abs(ranges.total), np.abs(usual_total) * (ranges.non_zero > 0))
+        is_common = ranges.count * DETECTED_SHARE * np.minimum(depth * fitted_mean, 1) > padding.MANY_EXPECTED
         is_absent = is_common & (ranges.non_zero == 0)
         n_absent = int(is_absent.sum())
         if n_absent <= padding.most_absent(len(fitted_mean)):
             return
         compared = is_common & ~is_absent
-        if padding.many_are_low(ranges.total[compared] / (ranges.count * fitted_mean)[compared], n_absent):
+        if padding.many_are_low(ranges.total[compared] / usual_total[compared], n_absent):
             return
         # The markers of another cell type are absent too, but the scores account for those.
         scores = self.posterior.scores.mean(axis=0)
