@@ -339,3 +339,9 @@ class TestNoCodeIsRun:
             for wrapper in self.WRAPPERS:
                 with pytest.raises((ValueError, KeyError)):
                     encoded("~ " + wrapper.format(payload), table)
+
+
+@pytest.mark.parametrize("formula", ["~ (a + b + c) ** 99", "~ " + " * ".join("abcdefghijklmnopqrstuvwxyz")])
+def test_an_endless_expansion_is_refused(formula):
+    with pytest.raises(ValueError, match="Name the interactions that you need"):
+        check_spelling(formula, [])

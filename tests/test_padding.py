@@ -150,3 +150,12 @@ def test_a_query_may_be_shallow():
     mf.tl.project(checked, reference)
     mf.tl.project(unchecked, reference, check_values=False)
     np.testing.assert_array_equal(checked.obsm["X_factor"], unchecked.obsm["X_factor"])
+
+
+def test_rare_genes_that_a_cohort_filtered_out_are_not_refused():
+    rng = np.random.default_rng(0)
+    donors = np.repeat(np.arange(6), 600)
+    rare = rng.poisson(0.03, (3600, 150)) * (donors >= 3)[:, None]
+    values = np.hstack([np.tile(counts(), (10, 1)), rare])
+    scores = mf.FactorModel(2).fit_transform(np.log1p(values), groups=donors)
+    assert recovery(scores, np.tile(SCORES, (10, 1))) > 0.9

@@ -19,6 +19,8 @@ from .size_factors import Depth
 
 MANY_EXPECTED = 20
 """A feature isn't absent by chance from cells in which so many detections were expected."""
+COMMON_SHARE = 0.05
+"""Of the other donors' cells. Cohorts drop rarer genes for having hardly any counts, so those zeros are right."""
 ENOUGH_CELLS = 20
 """Donors with fewer, and with fewer than the typical donor, lack features by chance."""
 LOW_RATIO = 0.25
@@ -52,7 +54,7 @@ def find_padding(
     n_expected = depths @ silent_cells * rate
     # A feature that only one of several donors has is that donor's own, as the markers of a cell line are.
     is_shared = (is_judged[:, None] & ~is_silent).sum(axis=0) >= min(2, is_judged.sum() - 1)
-    suspects = np.flatnonzero((n_expected > MANY_EXPECTED) & is_shared)
+    suspects = np.flatnonzero((n_expected > MANY_EXPECTED) & (rate > COMMON_SHARE) & is_shared)
 
     cohorts, cohort_of_suspect, n_absent = np.unique(
         is_silent[:, suspects].T, axis=0, return_inverse=True, return_counts=True

@@ -6,6 +6,7 @@ import ast
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import formulaic
 from formulaic.errors import FormulaicError
@@ -24,6 +25,8 @@ WORD = re.compile(
     """,
     re.VERBOSE,
 )
+HIGHEST_POWER = 4
+MOST_CROSSINGS = 12
 _ALIAS = re.compile(r"\bw\d+\b")
 
 
@@ -114,6 +117,8 @@ def _read_terms(formula: str, words: _Words) -> Formula:
         )
     if "`" in hidden:
         raise SyntaxError("A backtick encloses no name.")
+    tokens = [words.restore(token.token) for token in tokenize(hidden)]
+    _check_size(tokens)
     # Every feature and every response has its own intercept, so labels are always coded as contrasts.
     parsed = formulaic.Formula(f"{hidden} + 1")
     if not isinstance(parsed, formulaic.SimpleFormula):
@@ -130,8 +135,17 @@ def _read_terms(formula: str, words: _Words) -> Formula:
             variables[text] = variable
             factors.append(Factor(text, eval_method="lookup"))
         terms.append(Term(factors))
-    tokens = [words.restore(token.token) for token in tokenize(hidden)]
     return Formula(formulaic.SimpleFormula(terms), variables, tokens)
+
+
+def _check_size(tokens: list[str]) -> None:
+    """Refuse terms of a high order, since the time to expand them grows exponentially."""
+    powers = [int(after) for token, after in pairwise(tokens) if token in ("**", "^") and after.isdecimal()]
+    if max(powers, default=1) > HIGHEST_POWER or tokens.count("*") > MOST_CROSSINGS:
+        raise ValueError(
+            f"A formula may cross terms with `*` up to {MOST_CROSSINGS} times, and with `**` up to the power "
+            f"{HIGHEST_POWER}. Name the interactions that you need with `:`, and write powers of a number in `I()`."
+        )
 
 
 def _read_variable(tree: ast.expr) -> tuple[str, Variable]:
