@@ -1,6 +1,8 @@
 """The variational engine's short cuts, each against the long way."""
 
+import anndata
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import recovery
 from scipy import special
@@ -146,3 +148,34 @@ def test_temporary_arrays_are_reused_only_after_a_release():
     assert second[1].shape == (10,)
     scratch.release()
     assert not np.shares_memory(scratch.empty((3, 5), np.float32), second[0])
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_empty_rows_change_nothing_and_get_the_exact_engine_s_results(monkeypatch, lean):
+    rng = np.random.default_rng(0)
+    donors = np.repeat(np.arange(12), 4)
+    scores = rng.normal(size=(48, 2)) + rng.normal(size=(12, 2))[donors]
+    counts = rng.poisson(20 * np.exp(scores @ rng.normal(0, 0.3, (2, 100)))).astype(float)
+    is_kept = np.arange(48) % 3 > 0
+    if lean:
+        use_bins(monkeypatch)
+        monkeypatch.setattr(start, "CELLS_IN_BIN", 8)
+        monkeypatch.setattr(engine, "KEPT_COVARIANCE_ENTRIES", 0)
+
+    def fit(values, labels, **options):
+        adata = anndata.AnnData(values, obs={"donor": labels.astype(str)})
+        mf.tl.factor(adata, 2, donor_key="donor", tol=1e-10, **options)
+        return adata
+
+    tidy = fit(counts[is_kept], donors[is_kept])
+    padded = fit(counts * is_kept[:, None], donors)
+    for slot in ("X_factor", "factor_variance"):
+        np.testing.assert_allclose(padded.obsm[slot][is_kept], tidy.obsm[slot], atol=1e-4)
+
+    logs = np.where(is_kept[:, None], np.log1p(counts), np.nan)
+    exact = fit(logs, donors)
+    monkeypatch.setattr("mufactor._model.problem.Problem.is_exact", property(lambda problem: False))
+    variational = fit(logs, donors)
+    for slot in ("X_factor", "factor_variance"):
+        np.testing.assert_allclose(variational.obsm[slot], exact.obsm[slot], atol=5e-3)
+    pd.testing.assert_frame_equal(mf.get.donor_scores(variational), mf.get.donor_scores(exact), atol=5e-3)

@@ -117,7 +117,7 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
 
     unrotated = solution.state.parameters
     feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
-    n_measured = int(problem.observed.any(axis=1).sum())
+    n_measured = int(problem.is_measured.sum())
     basis = canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation, n_measured)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
 

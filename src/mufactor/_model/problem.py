@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -134,6 +134,18 @@ class Problem:
     def measured_samples(self) -> np.ndarray:
         """The samples that have any such cell."""
         return self.hierarchy.samples_with(self.is_measured)
+
+    def take(self, cells: np.ndarray) -> Problem:
+        """Keep some cells, among which every sample has one."""
+        samples = self.hierarchy.sample_of_cell[cells]
+        return replace(
+            self,
+            blocks=self.blocks.take(cells),
+            hierarchy=replace(self.hierarchy, sample_of_cell=samples, sample_sizes=np.bincount(samples)),
+            design=self.design[cells],
+            log_size=self.log_size[cells],
+            design_variance=None,
+        )
 
     def n_measured(self, level: Level) -> int:
         """Count the units of a level that have any such cell."""

@@ -72,6 +72,7 @@ class SharedError:
         hierarchy = self.donors.problem.hierarchy
         donor_of_sample = hierarchy.donor_of_sample
         group_sizes = np.bincount(self.coupling.group_of_cell)
+        sample_sizes = np.bincount(self.coupling.sample, group_sizes)
         n_latent = self.coupling.covariance.shape[-1]
         of_groups = np.empty((len(group_sizes), n_latent, n_latent))
         of_donors = np.empty((hierarchy.n_donors, n_latent, n_latent))
@@ -84,7 +85,7 @@ class SharedError:
             size = joint.shape[0] * joint.shape[1]
             for donor in np.unique(donor_of_sample[samples]):
                 is_member = donor_of_sample[samples] == donor
-                shares = is_member / hierarchy.sample_sizes[samples[is_member]].sum()
+                shares = is_member / sample_sizes[samples[is_member]].sum()
                 mean_effect = np.hstack(list(shares[:, None, None] * summed_effects))
                 of_donors[donor] = mean_effect @ joint.reshape(size, size) @ mean_effect.T
         return SharedCovariances(of_groups, of_donors)

@@ -213,7 +213,8 @@ class _Comparison:
         fitted_mean = self.schema.input_mean[self.schema.fitted]
         usual_total = ranges.count * fitted_mean
         depth = padding.relative_depth(np.abs(ranges.total), np.abs(usual_total) * (ranges.non_zero > 0))
-        is_common = ranges.count * DETECTED_SHARE * np.minimum(depth * fitted_mean, 1) > padding.MANY_EXPECTED
+        rate = DETECTED_SHARE * np.minimum(depth * fitted_mean, 1)
+        is_common = (ranges.count * rate > padding.MANY_EXPECTED) & (fitted_mean > padding.COMMON_SHARE)
         is_absent = is_common & (ranges.non_zero == 0)
         n_absent = int(is_absent.sum())
         if n_absent <= padding.most_absent(len(fitted_mean)):

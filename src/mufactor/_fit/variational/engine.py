@@ -21,6 +21,7 @@ from . import pilot, start
 from .binned import BinnedPrecisions
 from .passes import Passes
 from .state import VariationalState
+from .unmeasured import find_unmeasured, with_unmeasured
 
 SCORE_PRECISION = 0.1
 """Steps go on while they gain as much as moving all scores by this many posterior standard deviations does."""
@@ -44,6 +45,10 @@ class VariationalEngine:
 
     def __init__(self, problem: Problem, n_varying: int, *, lean: bool = False) -> None:
         """With `lean`, the posterior of very many cells has their variances, but shares covariances within bins."""
+        self._whole_problem = problem
+        self._is_left_out = find_unmeasured(problem)
+        if self._is_left_out.any():
+            problem = problem.take(np.flatnonzero(~self._is_left_out))
         self.problem = problem
         self.n_varying = n_varying
         # There are N K scores, and about p K parameters.
@@ -57,7 +62,7 @@ class VariationalEngine:
         if cells is None:
             state = start.rebinned(self.passes, start.from_nothing(self.passes, structure, rng))
         else:
-            engine = VariationalEngine(pilot.restrict(self.problem, cells), self.n_varying)
+            engine = VariationalEngine(self.problem.take(cells), self.n_varying)
             rough = engine.start(structure, rng)
             solution = solve(engine, structure, rough, strength=1, tol=None, max_iter=MOST_PILOT_STEPS, progress=False)
             state = pilot.extend(self.passes, engine.passes, cells, solution.state)
@@ -68,6 +73,8 @@ class VariationalEngine:
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> VariationalState:
         """Start from the known effects or the prior, and from these scores if there are any."""
+        if scores is not None and self._is_left_out.any():
+            scores = scores[~self._is_left_out]
         state = start.from_parameters(self.passes, parameters, scores, known)
         if scores is None and isinstance(state.precisions, BinnedPrecisions):
             state, _ = self._repeat_passes(state, tolerance=0.5)
@@ -91,7 +98,10 @@ class VariationalEngine:
 
     def posterior(self, state: VariationalState) -> Posterior:
         """Take a last E-step, and keep the whole posterior."""
-        return self.passes.posterior(state, self._keeps_covariances)
+        posterior = self.passes.posterior(state, self._keeps_covariances)
+        if self._is_left_out.any():
+            return with_unmeasured(posterior, self._whole_problem, self._is_left_out)
+        return posterior
 
     def advance(self, state: VariationalState, summaries: Summaries, step: Step) -> VariationalState:
         """Carry the posterior over to the updated parameters."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -38,19 +37,6 @@ def choose_cells(problem: Problem, n_varying: int, rng: np.random.Generator) -> 
     from_each = pick(everyone, AT_LEAST_FROM_SAMPLE * hierarchy.n_samples, rng, strata=hierarchy.sample_of_cell)
     cells = np.union1d(pick(everyone, size, rng), from_each)
     return top_up(cells, problem.observed, FEWEST_CELLS // 2, rng)
-
-
-def restrict(problem: Problem, cells: np.ndarray) -> Problem:
-    """Keep some cells, among which every sample has one."""
-    samples = problem.hierarchy.sample_of_cell[cells]
-    return replace(
-        problem,
-        blocks=problem.blocks.take(cells),
-        hierarchy=replace(problem.hierarchy, sample_of_cell=samples, sample_sizes=np.bincount(samples)),
-        design=problem.design[cells],
-        log_size=problem.log_size[cells],
-        design_variance=None,
-    )
 
 
 def extend(passes: Passes, pilot: Passes, cells: np.ndarray, fitted: VariationalState) -> VariationalState:
