@@ -137,19 +137,21 @@ class DonorPosterior:
         """Find the prior covariance between the locations of a cluster's samples, (B, n, n, L, L)."""
         return np.tensordot(batch.kernels, self.parameters.level_covariances, axes=(0, 0))
 
-    def eta_variance(self, cell_mean_covariance: np.ndarray) -> np.ndarray:
+    def eta_variance(self, cell_mean_covariance: np.ndarray | None = None) -> np.ndarray:
         """Find what uncertainty about a sample's effects adds to the variance of its cells' η, (S, p).
 
-        `cell_mean_covariance` is that of the channel means of ζ with those effects known, (S, M L, M L).
+        `cell_mean_covariance` is that of the channel means of ζ with those effects known, (S, M L, M L). Without
+        it, the result is the whole variance of the sample's mean η.
         """
         n_samples, n_channels, n_latent = self.mean.shape
         variance = np.empty(self.residual.shape)
         for part in self.offsets.parts:
             variance[part.batch.samples] = part.error_variance(self._fitted_uncertainty(part.batch))
-        # Part of the uncertainty about f is the cells' own.
-        by_channel = cell_mean_covariance.reshape(n_samples, n_channels, n_latent, n_channels, n_latent)
-        for features, channel, loadings in self._each_modality():
-            variance[:, features] -= loadings.forms(by_channel[:, channel, :, channel])
+        if cell_mean_covariance is not None:
+            # Part of the uncertainty about f is the cells' own.
+            by_channel = cell_mean_covariance.reshape(n_samples, n_channels, n_latent, n_channels, n_latent)
+            for features, channel, loadings in self._each_modality():
+                variance[:, features] -= loadings.forms(by_channel[:, channel, :, channel])
         variance = np.maximum(variance, 0)
         if self.problem.known is not None:
             variance += self.problem.known.eta_variance

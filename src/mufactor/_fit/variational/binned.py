@@ -194,7 +194,7 @@ class _BinErrors:
         return self.variance
 
     def moments(self, regressors: np.ndarray) -> np.ndarray:
-        columns = np.column_stack([np.ones(len(regressors)), regressors, self.variance, self.precision])
+        columns = np.hstack([np.ones_like(regressors[:, :1]), regressors, self.variance, self.precision])
         return columns.T @ columns
 
 

@@ -1,4 +1,4 @@
-"""The variational engine's work on one block of cells. Only a tile of a hundred or so cells is ever dense."""
+"""The variational engine's work on one block of cells. Only a tile of a few hundred cells is ever dense."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..step_length import safe_share
 from . import kernels
 from .precisions import BinSums, Frame, TileErrors
 
-TILE_ENTRIES = 2**18
+TILE_ENTRIES = 2**19
 LARGE_COUNTS = 300
 """Above this, a log-likelihood is a small difference of large terms, and needs double precision."""
 

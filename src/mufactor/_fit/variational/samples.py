@@ -60,7 +60,7 @@ def describe_samples(problem: Problem, state: VariationalState, sample_design: n
     n_varying = state.deviations.shape[1]
     weight = state.weight
     donors = infer_donors(problem, parameters, sample_design, state.response, weight)
-    variance_of_mean = donors.eta_variance(np.zeros_like(donors.evidence.cell_covariance))
+    variance_of_mean = donors.eta_variance()
     base = np.linalg.inv(state.precisions.sum_by(problem.hierarchy.sample_of_cell, len(sizes)))
     of_mean_error = linalg.RowProducts(parameters.loadings[:, :n_varying], n_uses=len(sizes)).forms(base)
 
