@@ -126,3 +126,10 @@ def test_a_query_normalised_in_another_way_is_refused(shared):
     sc.pp.log1p(query)
     with pytest.raises(ValueError, match=r"target_sum=\d+.*sum to 10000"):
         mf.tl.project(query, reference)
+
+
+@pytest.mark.parametrize("rng", [0, 1])
+def test_counts_that_span_many_orders_of_magnitude_converge(shared, rng):
+    adata = anndata.read_h5ad(shared / "data" / "farmm.h5ad")
+    mf.tl.factor(adata, 10, donor_key="donor", rng=rng)
+    assert adata.uns["factor"]["converged"]

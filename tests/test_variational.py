@@ -179,3 +179,21 @@ def test_empty_rows_change_nothing_and_get_the_exact_engine_s_results(monkeypatc
     for slot in ("X_factor", "factor_variance"):
         np.testing.assert_allclose(variational.obsm[slot], exact.obsm[slot], atol=5e-3)
     pd.testing.assert_frame_equal(mf.get.donor_scores(variational), mf.get.donor_scores(exact), atol=5e-3)
+
+
+def test_a_pull_with_almost_no_weight_leaves_the_bound_exact():
+    mdata = mf.datasets.simulate(200, {"rna": 20}, n_factors=2, n_donors=5, likelihood="poisson", mean_count=3)
+    model = mf.FactorModel(2, likelihood="poisson")
+    problem = model._fit(mdata["rna"].X, mdata.obs["donor"], None, None, None).problem
+    general = engine.VariationalEngine(problem, 2)
+    state = general.settle(general.resume(model.fit_.parameters, None, None))
+
+    def bound(tiny_weight):
+        weight = state.weight.copy()
+        weight[0, 0] = tiny_weight
+        start = state._replace(weight=weight)
+        means = start.means()
+        means[1][0, 0] += 1
+        return general.summarise(start.moved_to(state.parameters, means))[1].objective
+
+    assert bound(1e-20) == pytest.approx(bound(1e-3), abs=0.01)

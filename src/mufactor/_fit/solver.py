@@ -167,4 +167,5 @@ def _shortened(state: State, stepped: State) -> Iterator[State]:
     """Yield the points a half, a quarter and so on of the way."""
     ends = [coordinates_of(state), coordinates_of(stepped)]
     for share in 0.5 ** np.arange(1, MOST_HALVINGS + 1):
-        yield mix(stepped, ends, [1 - float(share), float(share)])
+        # The template sets floors for variances and weights. Those of `stepped` may lie above the state's own values.
+        yield mix(state, ends, [1 - float(share), float(share)])

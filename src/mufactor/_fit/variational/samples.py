@@ -16,7 +16,10 @@ from ..._model.problem import Problem
 from ..._posterior.donors import DonorPosterior, SampleMeans
 from ..._util import linalg
 from ..step_length import safe_share
-from .state import VariationalState
+from .state import VariationalState, measurement
+
+SAFE_CHANGE = 0.5
+"""A Newton step that moves η less than this gains as it is. Raising its weight would only spoil the variance."""
 
 
 class Samples(NamedTuple):
@@ -90,5 +93,6 @@ def measure_means(samples: Samples, gradient: np.ndarray, weight: np.ndarray) ->
     # Besides its offsets, a sample's η is moved by the intercept and by its mean scores.
     curvature = weight + 1 / (1 + donors.parameters.offset_variances.sum(axis=0))
     change = np.abs(gradient - pull_of_prior) / curvature * donors.problem.has_curved_link
-    weight = np.where(weight > 0, weight + curvature * np.maximum(1 / safe_share(change) - 1, 0), 0)
-    return samples.eta + np.divide(gradient, weight, out=np.zeros_like(weight), where=weight > 0), weight
+    share = safe_share(np.maximum(change - SAFE_CHANGE, 0))
+    weight = np.where(weight > 0, weight + curvature * np.maximum(1 / share - 1, 0), 0)
+    return measurement(samples.eta, gradient, weight)

@@ -10,6 +10,8 @@ from ..._model.parameters import Parameters
 from .precisions import Precisions
 
 LEAST_WEIGHT_SHARE = 1e-3
+FARTHEST_RESPONSE = 1e4
+"""From η. The bound is a difference of the responses' squares, which would be all rounding error for farther ones."""
 
 
 class VariationalState(NamedTuple):
@@ -37,6 +39,11 @@ class VariationalState(NamedTuple):
         deviations, weighted_response, weight, *of_precisions = means
         # An extrapolated weight may be negative. Raising it keeps the force with which the response pulls on η.
         force = weighted_response - weight * self.response
-        weight = np.maximum(weight, LEAST_WEIGHT_SHARE * self.weight)
-        response = self.response + np.divide(force, weight, out=np.zeros_like(force), where=weight > 0)
+        response, weight = measurement(self.response, force, np.maximum(weight, LEAST_WEIGHT_SHARE * self.weight))
         return VariationalState(parameters, deviations, self.precisions.moved_to(of_precisions), response, weight)
+
+
+def measurement(origin: np.ndarray, force: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find the response that pulls on an η at the `origin` with this force, and its weight. No weight stays none."""
+    weight = np.where(weight > 0, np.maximum(weight, np.abs(force) / FARTHEST_RESPONSE), 0)
+    return origin + np.divide(force, weight, out=np.zeros_like(weight), where=weight > 0), weight
