@@ -3,7 +3,7 @@
     python tutorials/quickstart.py                          # simulated CITE-seq
     python tutorials/quickstart.py cells.h5mu --donor-key patient
 
-A file is an .h5mu or .h5ad. Modalities that hold raw counts are normalised, and others are fitted as they are.
+A file is an .h5mu or .h5ad. Raw counts need no normalising: they are fitted as counts. Of many genes, 2,000 are used.
 """
 
 import argparse
@@ -30,25 +30,17 @@ def read(path):
     return mudata.read_h5mu(path) if path.suffix == ".h5mu" else mudata.MuData({"rna": anndata.read_h5ad(path)})
 
 
-def preprocess(adata):
-    """Log-normalise genes, and take centred log ratios of a small dense panel such as antibodies."""
-    if adata.X is None:
+def choose_genes(adata):
+    """Mark the genes whose log-normalised counts vary most, unless some are marked or the values aren't counts."""
+    if adata.X is None or adata.n_vars <= 2000 or "highly_variable" in adata.var:
         return
-    values = adata.X.data if sparse.issparse(adata.X) else np.asarray(adata.X)
-    if values.min() < 0 or values.max() <= 1 or (values % 1 != 0).any():
+    counts = sparse.csr_matrix(adata.X, dtype=np.float32)
+    if counts.min() < 0 or counts.max() <= 1 or (counts.data % 1 != 0).any():
         return
-    adata.layers["counts"] = adata.X.copy()
-    adata.X = adata.X.astype(np.float32)
-    if adata.n_vars <= 250 and np.count_nonzero(values) > 0.5 * adata.n_obs * adata.n_vars:
-        counts = adata.to_df().to_numpy()
-        adata.X = np.log1p(counts / np.exp(np.log1p(counts).mean(axis=1, keepdims=True)))
-        return
-    # With scanpy these steps are `normalize_total`, `log1p` and `highly_variable_genes`.
-    counts = sparse.csr_matrix(adata.X)
-    adata.X = (normalize(counts, norm="l1") * np.median(np.ravel(counts.sum(axis=1)))).log1p()
-    if adata.n_vars > 2000:
-        _, variance = mean_variance_axis(adata.X, axis=0)
-        adata.var["highly_variable"] = variance >= np.sort(variance)[-2000]
+    # With scanpy these steps are `normalize_total`, `log1p` and `highly_variable_genes`, on a copy.
+    logs = (normalize(counts, norm="l1") * np.median(np.ravel(counts.sum(axis=1)))).log1p()
+    _, variance = mean_variance_axis(logs, axis=0)
+    adata.var["highly_variable"] = variance >= np.sort(variance)[-2000]
 
 
 def main():
@@ -64,7 +56,7 @@ def main():
 
     mdata = read(options.file)
     for modality in mdata.mod.values():
-        preprocess(modality)
+        choose_genes(modality)
     mf.tl.factor(mdata, options.n_factors or (None if options.file else 6), donor_key=options.donor_key)
     print(mf.get.variance_explained(mdata).T.round(3))
 
