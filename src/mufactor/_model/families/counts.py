@@ -109,8 +109,10 @@ def _binomial_terms(
     n_rows, n_columns = counts.shape
     log_alpha = np.log(alpha)
     size = np.reciprocal(alpha)
-    sums = np.zeros((4, n_columns), mean.dtype)
-    objective, slope, bend, squares = sums[0], sums[1], sums[2], sums[3]
+    objective = np.zeros(n_columns)  # Steps are judged by its last digits.
+    slope = np.zeros(n_columns, mean.dtype)
+    bend = np.zeros(n_columns, mean.dtype)
+    squares = np.zeros(n_columns, mean.dtype)
     log_odds = np.empty(n_columns, mean.dtype)
     softplus = np.empty(n_columns, mean.dtype)
     share = np.empty(n_columns, mean.dtype)
@@ -130,6 +132,11 @@ def _binomial_terms(
             excess = (softplus[j] - share[j]) * size[j]
             slope[j] += excess - counts[i, j] * share[j]
             bend[j] += share[j] * size[j] - excess - weight[i, j]
+    sums = np.empty((4, n_columns))
+    sums[0] = objective
+    sums[1] = slope
+    sums[2] = bend
+    sums[3] = squares
     return sums
 
 
