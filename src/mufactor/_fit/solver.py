@@ -15,8 +15,9 @@ from .priors import Prior
 from .summaries import Summaries
 from .update import Updater
 
-FINE_THRESHOLD = 1.0
-"""In nats. Gains that are smaller vary erratically from step to step, so three are added up, and not two."""
+FINE_THRESHOLD = 0.5
+"""In nats. Smaller gains vary erratically from step to step, so three are added up, and not two. Fits that are large
+enough for single precision mostly lie above this, and rounding would decide their third step."""
 MOST_HALVINGS = 8
 FINE_GAIN = 5e-7
 """For each parameter. A `tol` that asks for less also has the prior's constants estimated more closely."""
