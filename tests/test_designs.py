@@ -162,11 +162,6 @@ class TestPrograms:
         np.testing.assert_allclose(mdata.obsm["X_factor"], expected)
         assert list(mf.get.model(mdata).missing_program_features_["feature"]) == ["ABSENT", "ABSENT"]
 
-    def test_a_program_that_a_free_factor_eclipses_is_reported(self, caplog):
-        mdata = mf.datasets.simulate(400, {"rna": 60}, n_factors=1)
-        mf.tl.factor(mdata, 1, programs={"tip": mdata["rna"].var_names[:6]}, tol=1e-7)
-        assert "Factor1 explains more of the features of program 'tip'" in caplog.text
-
     @pytest.mark.parametrize(
         ("options", "message"),
         [

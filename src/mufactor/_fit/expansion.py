@@ -57,9 +57,10 @@ class Expansion:
         cell_slopes, cell_squares = _regress(summaries.cell_moments, np.flatnonzero(self.free), factors, n_design)
         cell_shift = cell_slopes[:, :n_design]
         cell_covariance = parameters.cell_covariance.copy()
-        cell_covariance[factors, factors] = self._cell_covariance(parameters, cell_squares, prior)
         basis = np.eye(n_latent)
-        basis[factors, factors] = _standard_basis(cell_covariance[factors, factors], structure.n_programs)
+        if not structure.holds_factors:
+            cell_covariance[factors, factors] = self._cell_covariance(parameters, cell_squares, prior)
+            basis[factors, factors] = _standard_basis(cell_covariance[factors, factors], structure.n_programs)
 
         shift = cell_shift.copy()
         level_covariances = np.zeros_like(parameters.level_covariances)

@@ -17,6 +17,7 @@ def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) 
     donors = summaries.donors
     problem = donors.problem
     slopes = donors.parameters.slopes
+    is_held = structure.held_slopes
     pieces = []
     for index, modality in enumerate(problem.modalities):
         within = summaries.within[index]
@@ -24,10 +25,10 @@ def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) 
         precision = ridge * modality.family.shrinks_slopes
         mask = structure.slope_mask[modality.features]
         system: SimilarEquations | _NormalEquations
-        if are_similar(donors, within, mask) and not precision.any():
+        if are_similar(donors, within, mask) and not precision.any() and not is_held.any():
             system = SimilarEquations(donors, within, channel, modality.features, is_free=mask[0])
         else:
-            system = _NormalEquations(donors, within, channel, modality.features, precision)
+            system = _NormalEquations(donors, within, channel, modality.features, precision, is_held)
         pieces += [(system, features) for features in system.pieces()]
 
     def solve(piece: tuple[SimilarEquations | _NormalEquations, slice]) -> list[np.ndarray]:
@@ -45,8 +46,15 @@ class _NormalEquations:
     """One modality's regressions: the sums within samples, plus those of the samples' means."""
 
     def __init__(
-        self, donors: DonorPosterior, within: WithinSums, channel: int, features: slice, ridge: np.ndarray
+        self,
+        donors: DonorPosterior,
+        within: WithinSums,
+        channel: int,
+        features: slice,
+        ridge: np.ndarray,
+        is_held: np.ndarray,
     ) -> None:
+        self.is_held = is_held
         self.donors, self.within, self.features, self.ridge = donors, within, features, linalg.pack(ridge[None])
         self.has_offsets = bool(donors.problem.hierarchy.levels)
         self.means = np.hstack([donors.evidence.design[:, channel], donors.mean[:, channel]])
@@ -73,7 +81,8 @@ class _NormalEquations:
             whitened = offsets.whiten(response)
         right = right + self.means.T @ whitened
 
-        if within.gram_scale is not None and not self.has_offsets and (mask == mask[0]).all():
+        is_plain = not self.has_offsets and not self.is_held.any()
+        if within.gram_scale is not None and is_plain and (mask == mask[0]).all():
             # Every feature has the same equations, up to its ψ.
             scale = within.gram_scale[columns]
             gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]
@@ -87,8 +96,11 @@ class _NormalEquations:
             partner = self.means.T @ ones + tilt * ones.sum(axis=0) / 2
             rows, others = linalg.triangle(len(tilt))
             gram += tilt[rows] * partner[others] + partner[rows] * tilt[others]
+        if self.is_held.any():
+            right -= linalg.times_packed(gram, (current * self.is_held).T)
+            mask = mask & ~self.is_held
         damping = _restrict(gram, mask)
-        return linalg.solve_packed(gram, right * mask.T + damping * current.T).T
+        return np.where(self.is_held, current, linalg.solve_packed(gram, right * mask.T + damping * current.T).T)
 
 
 def _restrict(gram: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -29,6 +29,8 @@ class Structure:
     """Which design columns act on the factors, (c,)."""
     noise_groups: np.ndarray
     """Features with the same number share a dispersion, (p,)."""
+    holds_factors: bool = False
+    """Whether Λ and Φ stay as they are, which they do only in the last steps of a fit with programs."""
 
     @property
     def n_factors(self) -> int:
@@ -60,6 +62,27 @@ class Structure:
     def loading_mask(self) -> np.ndarray:
         """Which latent columns act on each feature, (p, L)."""
         return self.slope_mask[:, len(self.latent_columns) :]
+
+    @property
+    def program_mask(self) -> np.ndarray:
+        """Which features each program acts on, (p, programs)."""
+        return self.loading_mask[:, : self.n_programs]
+
+    @property
+    def held_slopes(self) -> np.ndarray:
+        """Which design and latent columns keep their slopes, (c + L,)."""
+        is_factor = np.arange(self.loading_mask.shape[1]) < self.n_factors
+        return np.r_[np.zeros_like(self.latent_columns), is_factor & self.holds_factors]
+
+    def with_programs(self, members: np.ndarray) -> Structure:
+        """Give the programs other features, (p, programs)."""
+        changed = replace(self, slope_mask=self.slope_mask.copy())
+        changed.program_mask[:] = members
+        return changed
+
+    def without_rotation(self) -> Structure:
+        """Count every factor as a program, whose axis is fixed."""
+        return replace(self, n_programs=self.n_factors, n_free=0)
 
     @classmethod
     def build(

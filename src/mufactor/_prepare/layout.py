@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._model import variance
+from .._model.gene_sets import FeatureName, Member, signed
 from .._model.identification import check_identified, count_free_factors
-from .._model.options import FeatureName, Options
+from .._model.options import Options
 from .._model.problem import Problem
 from .._model.structure import Structure
 from .._util.messages import listing, unknown, warn
@@ -54,15 +55,22 @@ class Layout:
         return layout
 
 
-def _find_programs(
-    schema: Schema, programs: Mapping[str, list[FeatureName]]
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def listed_signs(schema: Schema, programs: Mapping[str, list[Member]]) -> np.ndarray:
+    """Give each fitted feature the sign that each program lists it with, or zero, (p, programs)."""
+    signs = np.zeros((len(schema.scale), len(programs)))
+    for column, members in enumerate(programs.values()):
+        for name, sign in map(signed, members):
+            signs[schema.find(name), column] = sign
+    return signs
+
+
+def _find_programs(schema: Schema, programs: Mapping[str, list[Member]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Find each program's fitted features, and list those that it has to do without."""
     found = {}
     missing = []
     reports = []
-    for program, names in programs.items():
-        places = {name: schema.find(name) for name in names}
+    for program, members in programs.items():
+        places = {name: schema.find(name) for name, _ in map(signed, members)}
         found[program] = np.unique(np.concatenate([np.arange(0), *places.values()]))
         lacking = [str(name) for name in places if len(places[name]) == 0]
         missing += [(program, name) for name in lacking]

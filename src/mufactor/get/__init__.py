@@ -6,6 +6,7 @@ from ._diagnostics import diagnostics
 from ._donor_scores import donor_scores
 from ._loadings import loadings
 from ._model import model
+from ._programs import programs
 from ._residuals import residuals
 from ._score_draws import score_draws
 from ._scores import scores
@@ -18,6 +19,7 @@ __all__ = [
     "donor_scores",
     "loadings",
     "model",
+    "programs",
     "residuals",
     "score_draws",
     "scores",
