@@ -110,7 +110,11 @@ def spread(fit: FitResult, refits: Iterable[FitResult], inflation: float) -> Ref
     for refit in refits:
         refitted = Estimates(refit)
         loadings = refitted.loadings / scale
-        aligned = turn_onto(loadings, refit.factor_covariance, target, fit.factor_covariance, n_programs)
+        if fit.options.nonnegative:
+            # Such factors can't be turned, only paired.
+            aligned = loadings[:, linear_sum_assignment(congruence(target, loadings), maximize=True)[1]]
+        else:
+            aligned = turn_onto(loadings, refit.factor_covariance, target, fit.factor_covariance, n_programs)
         changes = np.column_stack([aligned * scale - estimates.loadings, refitted.psi - estimates.psi])
         sums += changes
         squares += changes**2

@@ -61,6 +61,10 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         Number of factors that vary between donors only.
     programs
         Factors that load only on given features: `{name: features}`, or a table with `source` and `target`.
+    soft_programs
+        Whether a program may add and drop features. Its loadings are zero on those that it ends without.
+    nonnegative
+        Whether to keep all the factors' loadings at zero or above. `rotation` then has no effect on them.
     residual_links
         Pairs of Gaussian features whose residuals may correlate.
     noise
@@ -107,6 +111,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         latent_covariates: str | None = None,
         n_donor_factors: int = 0,
         programs: Mapping[str, Any] | pd.DataFrame | None = None,
+        soft_programs: bool = False,
+        nonnegative: bool = False,
         residual_links: Any = None,
         noise: str = "feature",
         rotation: str | None = "varimax",
@@ -123,6 +129,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         self.latent_covariates = latent_covariates
         self.n_donor_factors = n_donor_factors
         self.programs = programs
+        self.soft_programs = soft_programs
+        self.nonnegative = nonnegative
         self.residual_links = residual_links
         self.noise = noise
         self.rotation = rotation

@@ -22,6 +22,7 @@ from .._util import parallel
 from .._util.messages import logger, warn
 from .engine import Engine, State
 from .inference import engine_for, pose
+from .programs import as_listed, form_programs
 from .result import FitResult
 from .solver import solve
 
@@ -55,7 +56,6 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     start = engine.start(plan.layout.structure, np.random.default_rng(plan.options.rng))
     fit, posterior = _finish(engine, plan, start)
     warn_unless_converged(fit)
-    _report_eclipsed_programs(fit)
     return fit, posterior
 
 
@@ -80,12 +80,13 @@ def refit(
     problem = pose(earlier, observations)
     if not problem.present.all():
         raise ValueError("A refit needs some values of every fitted feature.")
-    engine = engine_for(problem, earlier.structure)
+    layout, parameters = as_listed(earlier.layout, options, earlier.parameters)
+    engine = engine_for(problem, layout.structure)
     if warm:
-        start = engine.settle(engine.resume(earlier.parameters, scores, earlier.effects.known(problem)), roughly=True)
+        start = engine.settle(engine.resume(parameters, scores, earlier.effects.known(problem)), roughly=True)
     else:
-        start = engine.start(earlier.structure, np.random.default_rng(options.rng))
-    return _finish(engine, Plan(problem, earlier.layout, options), start)
+        start = engine.start(layout.structure, np.random.default_rng(options.rng))
+    return _finish(engine, Plan(problem, layout, options), start)
 
 
 def warn_unless_converged(fit: FitResult) -> None:
@@ -113,16 +114,19 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
         max_iter=options.max_iter,
         progress=options.progress,
     )
+    layout, solution = form_programs(engine, layout, options, solution)
+    structure = layout.structure
     mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
 
     unrotated = solution.state.parameters
     feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
     n_measured = int(problem.is_measured.sum())
-    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation, n_measured)
+    rotated = structure.without_rotation() if options.nonnegative else structure
+    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], rotated, options.rotation, n_measured)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
 
     of_factors, of_terms = variance.components(problem, structure, posterior.parameters, mean_weight)
-    are_correlated = structure.n_programs > 1 or (options.rotation in OBLIQUE_ROTATIONS and structure.n_free > 1)
+    are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)
     term_names = variance.term_names(problem, structure, are_correlated)
     fit = FitResult(
         options=options,
@@ -140,18 +144,3 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
         variance_parts=np.column_stack([of_factors, *(of_terms[name] for name in term_names)]),
     )
     return fit, posterior
-
-
-def _report_eclipsed_programs(fit: FitResult) -> None:
-    """Say where a process reaches so far beyond its gene set that a free factor has taken it."""
-    structure = fit.structure
-    for program in range(structure.n_programs):
-        explained = fit.variance_shares[structure.loading_mask[:, program]].sum(axis=0)
-        by_free_factors = explained[structure.free]
-        if by_free_factors.max(initial=0) > explained[program]:
-            logger.warning(
-                "%s explains more of the features of program %r than the program does, which measures only the rest. "
-                "Read that factor instead, or fit with fewer free factors.",
-                fit.factor_names[structure.n_programs + by_free_factors.argmax()],
-                fit.factor_names[program],
-            )

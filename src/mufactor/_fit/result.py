@@ -146,7 +146,9 @@ class FitResult:
         return self._criterion(penalty=np.log(self.n_cells))
 
     def _criterion(self, penalty: float) -> float:
-        is_maximum = self.is_exact and not self.options.moderate
+        is_maximum = self.is_exact and not (
+            self.options.moderate or self.options.soft_programs or self.options.nonnegative
+        )
         return float(penalty * self.n_parameters - 2 * self.log_likelihood) if is_maximum else np.nan
 
     def hierarchy_of(self, n_cells: int, donors: Any, samples: Any) -> Hierarchy:

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.utils import check_scalar
 
 from .._util.messages import unknown
 from .families import Likelihood, simple_families
+from .gene_sets import FeatureName, as_sets, plain_name
 
 NOISE_MODELS = ("feature", "modality", "shared")
 ROTATIONS = ("varimax", "sparse", "promax", None)
-
-FeatureName: TypeAlias = str | int
-"""A name, `"modality:name"`, or a position among all features."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Options:
     latent_covariates: str | None = None
     n_donor_factors: int = 0
     programs: Any = None
+    soft_programs: bool = False
+    nonnegative: bool = False
     residual_links: Any = None
     noise: str = "feature"
     rotation: str | None = "varimax"
@@ -53,7 +52,11 @@ class Options:
             raise ValueError(unknown("rotation", self.rotation, ROTATIONS))
         for request in self.likelihood.values() if isinstance(self.likelihood, Mapping) else [self.likelihood]:
             _check_likelihood(request)
-        object.__setattr__(self, "programs", _as_sets(self.programs))
+        object.__setattr__(self, "programs", as_sets(self.programs))
+        if self.soft_programs and not self.programs:
+            raise ValueError("`soft_programs=True` needs gene sets. Pass them as `programs`.")
+        if self.nonnegative and self.programs:
+            raise ValueError("`nonnegative=True` finds its own programs, so it can't be combined with `programs`.")
         object.__setattr__(self, "residual_links", _as_pairs(self.residual_links))
         for name in ("likelihood", "covariates"):
             # A fit keeps its options, so the caller's later changes to a dict must not reach them.
@@ -67,38 +70,11 @@ def _check_likelihood(request: Any) -> None:
         raise ValueError(unknown("likelihood", request, names))
 
 
-def _as_sets(programs: Any) -> dict[str, list[FeatureName]]:
-    """Accept a mapping, or decoupler's table with `source` and `target` columns."""
-    if programs is None:
-        return {}
-    if isinstance(programs, pd.DataFrame) and {"source", "target"} <= set(programs):
-        programs = {name: rows["target"] for name, rows in programs.groupby("source", sort=False, observed=True)}
-    if isinstance(programs, pd.Series):
-        programs = programs.to_dict()
-    if not isinstance(programs, Mapping) or any(isinstance(features, str) for features in programs.values()):
-        raise ValueError("`programs` must map names to lists of features, or be a table with 'source' and 'target'.")
-    return {str(name): [_plain(feature) for feature in _members(features)] for name, features in programs.items()}
-
-
-def _members(features: Iterable[Any]) -> Iterable[Any]:
-    """Read flags as the features that they mark, and a Series of weights as those whose weight isn't zero."""
-    if isinstance(features, pd.Series) and features.dtype.kind in "biuf":
-        lists_positions = features.dtype.kind in "iu" and features.index.dtype.kind in "iu"
-        return features if lists_positions else features.index[features.to_numpy(dtype=float, na_value=0) != 0]
-    if isinstance(features, np.ndarray) and features.dtype.kind == "b":
-        return np.flatnonzero(features)
-    return features
-
-
 def _as_pairs(links: Iterable[Any] | None) -> list[list[FeatureName]]:
     pairs = []
     for link in () if links is None else links:
-        pair = [] if isinstance(link, str) else [_plain(feature) for feature in link]
+        pair = [] if isinstance(link, str) else [plain_name(feature) for feature in link]
         if len(pair) != 2:
             raise ValueError("`residual_links` must be a list of pairs of features, such as [('rna:CD4', 'adt:CD4')].")
         pairs.append(pair)
     return pairs
-
-
-def _plain(feature: Any) -> FeatureName:
-    return int(feature) if isinstance(feature, Integral) else str(feature)

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .._model.families import Likelihood
-from .._model.options import FeatureName
+from .._model.gene_sets import FeatureName
 from .._util.labelled import by_feature
 from .._util.labels import as_names, by_modality, match
 from .._util.messages import listing, unknown

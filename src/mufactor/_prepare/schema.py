@@ -14,8 +14,8 @@ from .._data.moments import Ranges
 from .._data.source import Source
 from .._model.design import Design, fill_gaps
 from .._model.families import FAMILIES, Family
+from .._model.gene_sets import FeatureName
 from .._model.levels import Hierarchy
-from .._model.options import FeatureName
 from .._model.parameters import Parameters
 from .._model.problem import Modality, Problem
 from .._util.labels import by_modality

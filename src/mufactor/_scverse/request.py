@@ -12,7 +12,8 @@ import numpy as np
 from .._data.inputs import Observations
 from .._model.design import check_formulas
 from .._model.families import Likelihood
-from .._model.options import FeatureName, Options
+from .._model.gene_sets import FeatureName, renamed
+from .._model.options import Options
 from .._prepare.features import Features
 from .._store.record import Origin
 from .._util.labels import as_names, by_modality
@@ -214,7 +215,7 @@ def _with_input_positions(assays: dict[str, Assay], options: Options) -> Options
     def renumbered(features: list[FeatureName]) -> list[FeatureName]:
         return [place_of.get(name, f"position {name}") if isinstance(name, int) else name for name in features]
 
-    programs = {program: renumbered(features) for program, features in options.programs.items()}
+    programs = renamed(options.programs, lambda name: renumbered([name]))
     return replace(options, programs=programs, residual_links=[renumbered(pair) for pair in options.residual_links])
 
 
@@ -232,9 +233,6 @@ def _without_symbols(assays: dict[str, Assay], gene_symbols: str, options: Optio
             raise ValueError(f"Several features have the symbol {symbol!r}. Write 'modality:symbol', or use the name.")
         return feature
 
-    programs = {
-        program: [feature for symbol in symbols for feature in translated(symbol)]
-        for program, symbols in options.programs.items()
-    }
+    programs = renamed(options.programs, translated)
     links = [[only(symbol) for symbol in pair] for pair in options.residual_links]
     return replace(options, programs=programs, residual_links=links)

@@ -34,6 +34,8 @@ def factor(
     latent_covariates: str | None = None,
     n_donor_factors: int = 0,
     programs: Mapping[str, Iterable[str]] | pd.DataFrame | None = None,
+    soft_programs: bool = False,
+    nonnegative: bool = False,
     residual_links: Iterable[tuple[str, str]] | None = None,
     gene_symbols: str | None = None,
     noise: str = "feature",
@@ -88,7 +90,12 @@ def factor(
     n_donor_factors
         Number of factors that vary between donors only.
     programs
-        Factors that load only on given features: `{name: features}`, or decoupler's table, whose weights are ignored.
+        Factors that load only on given features: `{name: features}`, or decoupler's table. Of weights, only the signs
+        are used. See :doc:`/programs`.
+    soft_programs
+        Whether a program may add and drop features. :func:`~mufactor.get.programs` says which.
+    nonnegative
+        Whether to keep all the factors' loadings at zero or above. `rotation` then has no effect on them.
     residual_links
         Pairs of Gaussian features whose residuals may correlate. Write `"rna:CD4"` where a name is ambiguous.
     gene_symbols
@@ -146,6 +153,8 @@ def factor(
         latent_covariates=latent_covariates,
         n_donor_factors=n_donor_factors,
         programs=programs,
+        soft_programs=soft_programs,
+        nonnegative=nonnegative,
         residual_links=residual_links,
         noise=noise,
         rotation=rotation,

@@ -23,6 +23,7 @@ def canonical_basis(standardised: np.ndarray, structure: Structure, rotation: st
 
     rotated = standardised @ basis
     summed_cubes = (rotated * rotated * rotated).sum(axis=0)
+    summed_cubes[: structure.n_programs] = 0  # Programs have their signs already.
     return basis * np.where(summed_cubes < 0, -1, 1)
 
 
