@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 from scipy.sparse.linalg import eigsh
 
+from .._util.spectrum import noise_edge
 from .residuals import ResidualSample
 
 FALSE_ALARMS = 0.01
@@ -35,14 +36,6 @@ class Spectrum(NamedTuple):
     """(features, values)."""
     noise_limit: float
     """What independent residuals exceed once in a hundred data sets."""
-
-
-def noise_edge(n_rows: float, n_columns: float) -> tuple[float, float]:
-    """Find the largest eigenvalue of the correlations of pure noise, and its Tracy-Widom scale."""
-    root = np.sqrt(n_rows) + np.sqrt(n_columns)
-    edge = root**2 / n_rows
-    scale = root * (n_rows**-0.5 + n_columns**-0.5) ** (1 / 3) / n_rows
-    return edge, scale
 
 
 class ResidualStructure:

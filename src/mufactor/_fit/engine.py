@@ -10,6 +10,7 @@ from .._model.parameters import Parameters
 from .._model.problem import KnownEffects, Problem
 from .._model.structure import Structure
 from .._posterior.cells import Posterior
+from .exact.start import Seeds
 from .summaries import Summaries
 from .update import Step
 
@@ -34,7 +35,7 @@ class Engine(Protocol):
     precision: float
     """A fit stops when its estimates move by less than this many standard errors."""
 
-    def start(self, structure: Structure, rng: np.random.Generator) -> Any:
+    def start(self, structure: Structure, rng: np.random.Generator, seeds: Seeds | None = None) -> Any:
         """Make a state from nothing."""
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> Any:

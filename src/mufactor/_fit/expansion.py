@@ -60,7 +60,7 @@ class Expansion:
         basis = np.eye(n_latent)
         if not structure.holds_factors:
             cell_covariance[factors, factors] = self._cell_covariance(parameters, cell_squares, prior)
-            basis[factors, factors] = _standard_basis(cell_covariance[factors, factors], structure.n_programs)
+            basis[factors, factors] = standard_basis(cell_covariance[factors, factors], structure.n_programs)
 
         shift = cell_shift.copy()
         level_covariances = np.zeros_like(parameters.level_covariances)
@@ -163,7 +163,7 @@ def _ratio(squares: np.ndarray, count: np.ndarray, current: np.ndarray) -> np.nd
     return whiten @ squares @ whiten.T
 
 
-def _standard_basis(covariance: np.ndarray, n_programs: int) -> np.ndarray:
+def standard_basis(covariance: np.ndarray, n_programs: int) -> np.ndarray:
     """Find the basis in which the covariance is `blockdiag(correlations, I)` and programs keep their zeros."""
     programs = slice(n_programs)
     free = slice(n_programs, None)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from .._model.options import Options
 from .._model.structure import Structure
 from .anderson import Anderson, coordinates_of, mix
 from .engine import Engine, State
@@ -94,6 +95,19 @@ def solve(
         objectives=list(climb.objective - remaining),
         log_likelihood=float(summaries.objective),
         weight=summaries.donors.evidence.weight.sum(axis=0),
+    )
+
+
+def solve_as_asked(engine: Engine, structure: Structure, start: State, options: Options) -> Solution:
+    """Iterate under the user's priors and limits."""
+    return solve(
+        engine,
+        structure,
+        start,
+        strength=float(options.moderate),
+        tol=options.tol,
+        max_iter=options.max_iter,
+        progress=options.progress,
     )
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 from scipy import special
 
 from ..._util import linalg
-from ..residual_structure import FALSE_ALARMS, noise_edge
+from ..._util.spectrum import noise_edge
+from ..residual_structure import FALSE_ALARMS
 from .checked import Checked
 from .finding import Finding, largest_above
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..._data.inputs import Observations
 from ..._fit.fitting import refit
 from ..._fit.result import FitResult
-from ..residual_structure import noise_edge
+from ..._util.spectrum import noise_edge
 from .checked import Checked
 from .factors import FEWER, error_covariance
 from .finding import Finding

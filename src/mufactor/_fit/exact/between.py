@@ -44,7 +44,7 @@ def fit_between(
     groups = covariance.scatter.groups
     hierarchy = problem.hierarchy
     units_of_levels = [level.unit_of_sample for level in hierarchy.levels]
-    coefficients, residuals = _regress_means(covariance, structure)
+    coefficients, residuals = regress_means(covariance, structure)
     if not units_of_levels:
         return BetweenFit(coefficients, np.zeros((len(psi), 0)), [], [])
 
@@ -67,7 +67,7 @@ def fit_between(
     return BetweenFit(coefficients, donor_loadings * sd[:, None], covariances, [ratio * psi for ratio in ratios])
 
 
-def _regress_means(covariance: WithinCovariance, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
+def regress_means(covariance: WithinCovariance, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
     """Add the coefficients that don't vary within samples. Also return what is left of the means, (S, p)."""
     problem = covariance.scatter.problem
     groups = covariance.scatter.groups
@@ -109,7 +109,7 @@ def _offset_ratios(
     means = residuals
     precision = np.maximum(sizes, 1e-12)
     ratios = []
-    for parent in _parents(units_of_levels):
+    for parent in parents_of(units_of_levels):
         n_parents = parent.max() + 1
         least = NEGLIGIBLE / np.maximum(mean_by(modality, precision.mean(axis=0), modality[-1] + 1), 1)[modality]
         ratio = np.full(len(modality), FIRST_RATIO)
@@ -150,7 +150,7 @@ def _location_covariances(
     n_factors = locations.shape[1]
     noise = 1 / sizes
     covariances = []
-    for parent in _parents(units_of_levels):
+    for parent in parents_of(units_of_levels):
         n_parents = parent.max() + 1
         parent_means = mean_by(parent, locations, n_parents)
         deviations = locations - parent_means[parent]
@@ -165,7 +165,7 @@ def _location_covariances(
     return covariances[::-1]
 
 
-def _parents(units_of_levels: list[np.ndarray]) -> list[np.ndarray]:
+def parents_of(units_of_levels: list[np.ndarray]) -> list[np.ndarray]:
     """For each level from the finest, find each unit's unit in the level above. Above the coarsest there is one."""
     above = np.zeros_like(units_of_levels[0])
     parents = []

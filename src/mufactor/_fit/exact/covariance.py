@@ -40,6 +40,12 @@ class WithinCovariance:
             self._between_groups[:, features] -= design @ self.coefficients[features].T
         self._between_groups *= np.sqrt(groups.size[groups.partial], dtype=np.float32)[:, None]
 
+    def by_pattern(self, weights: np.ndarray) -> np.ndarray:
+        """Sum the products of the cells' projections on `weights` (p, b), for each pattern: (patterns, b, b)."""
+        slopes = self._slopes_by_pattern
+        n_varying = slopes.shape[2]
+        return self.scatter.products(weights, -slopes.mT @ weights).grams[:, n_varying:, n_varying:]
+
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Multiply (p, b) vectors, in their own precision."""
         scale = (1 / np.sqrt(self.n_free)).astype(vectors.dtype)[:, None]

@@ -22,7 +22,7 @@ from ..update import Step
 from .group_posterior import GroupPosterior, times_each
 from .groups import Groups
 from .scatter import Scatter, project
-from .start import gaussian_start
+from .start import Seeds, gaussian_start
 
 PRECISION_RANGE = 0.001, 0.03
 """In standard errors. The coarser is ample, but with few features steps cost so little that the finer is free."""
@@ -55,9 +55,11 @@ class ExactEngine:
     def scatter(self) -> Scatter:
         return Scatter(self.problem, self.groups)
 
-    def start(self, structure: Structure, rng: np.random.Generator, *, roughly: bool = False) -> ExactState:
+    def start(
+        self, structure: Structure, rng: np.random.Generator, seeds: Seeds | None = None, *, roughly: bool = False
+    ) -> ExactState:
         precision = ROUGH_PRECISION if roughly else self.precision
-        return ExactState(gaussian_start(self.scatter, structure, precision, rng))
+        return ExactState(gaussian_start(self.scatter, structure, precision, rng, seeds))
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> ExactState:
         return ExactState(parameters)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.linalg
 
@@ -15,7 +17,18 @@ from .within import fit_within
 FIRST_DF = 8.0
 
 
-def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng: np.random.Generator) -> Parameters:
+class Seeds(NamedTuple):
+    """First loadings of factors that the leading eigenvectors within samples don't show, (p, any)."""
+
+    of_programs: np.ndarray
+    """Of the last programs."""
+    of_free: np.ndarray
+    """Of the last free factors."""
+
+
+def gaussian_start(
+    scatter: Scatter, structure: Structure, precision: float, rng: np.random.Generator, seeds: Seeds | None = None
+) -> Parameters:
     """Estimate every parameter. `precision` is that of the fit within samples, in standard errors."""
     problem = scatter.problem
     hierarchy = problem.hierarchy
@@ -23,12 +36,16 @@ def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng
     covariance = WithinCovariance(scatter, structure)
     # Where cells lack modalities that covariance is biased, and a precise fit to it would be wasted.
     precision = max(precision, 1 - covariance.n_free.mean() / covariance.n_free.max())
-    axes, psi = fit_within(covariance, structure.n_factors, structure.noise_groups, precision, rng)
+    seeds = seeds or Seeds(np.zeros((n_features, 0)), np.zeros((n_features, 0)))
+    n_programs = structure.n_programs - seeds.of_programs.shape[1]
+    n_free = structure.n_free - seeds.of_free.shape[1]
+    axes, psi = fit_within(covariance, max(n_programs + n_free, 1), structure.noise_groups, precision, rng)
 
     sd = np.sqrt(psi)[:, None]
     # A model may have more factors than features, if its user insists.
     padding = 0.01 * rng.standard_normal((n_features, max(structure.n_factors - axes.shape[1], 0)))
-    factor_loadings = sd * _split_subspace(np.hstack([axes / sd, padding]), structure)
+    found = sd * _split_subspace(np.hstack([axes / sd, padding]), structure.loading_mask[:, :n_programs], n_free)
+    factor_loadings = np.hstack([found[:, :n_programs], seeds.of_programs, found[:, n_programs:], seeds.of_free])
     between = fit_between(covariance, structure, factor_loadings, psi)
     links = structure.loading_mask[:, structure.links]
     # Only a link's first feature starts non-zero, so that the first step finds the sign of the others.
@@ -51,11 +68,10 @@ def gaussian_start(scatter: Scatter, structure: Structure, precision: float, rng
     )
 
 
-def _split_subspace(loadings: np.ndarray, structure: Structure) -> np.ndarray:
+def _split_subspace(loadings: np.ndarray, mask: np.ndarray, n_free: int) -> np.ndarray:
     """Give each program the direction that lies most within its features, and the free factors the rest."""
-    if not structure.n_programs:
-        return loadings[:, : structure.n_free]
-    mask = structure.loading_mask[:, : structure.n_programs]
+    if not mask.size:
+        return loadings[:, :n_free]
     total = loadings.T @ loadings + np.eye(loadings.shape[1])
     directions = np.column_stack(
         [scipy.linalg.eigh(loadings[inside].T @ loadings[inside], total)[1][:, -1] for inside in mask.T]
@@ -63,4 +79,4 @@ def _split_subspace(loadings: np.ndarray, structure: Structure) -> np.ndarray:
     programs = loadings @ (directions / np.linalg.norm(directions, axis=0)) * mask
     programs += 0.05 * mask * np.where(programs.sum(axis=0) < 0, -1, 1)
     rest = loadings - loadings @ directions @ np.linalg.pinv(directions)
-    return np.hstack([programs, rest @ np.linalg.eigh(rest.T @ rest)[1][:, ::-1][:, : structure.n_free]])
+    return np.hstack([programs, rest @ np.linalg.eigh(rest.T @ rest)[1][:, ::-1][:, :n_free]])

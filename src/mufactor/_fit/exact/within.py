@@ -9,7 +9,7 @@ Shapes are in p features, K factors and b > K vectors.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.linalg
@@ -17,7 +17,6 @@ import scipy.linalg
 from ..._util import linalg, parallel
 from ..._util.grouping import mean_by
 from ..priors import PSI_DF, PSI_SHARE
-from .covariance import WithinCovariance
 
 SPARE_VECTORS = 10
 """Only the gap to the first eigenvalue beyond these slows the search."""
@@ -36,6 +35,15 @@ LEAST_SIGNAL = 0.01
 """A factor whose loadings are zero would stay so in every later step."""
 
 
+class Covariance(Protocol):
+    """A covariance of standardised features that is known by its products."""
+
+    variance: np.ndarray
+    n_free: np.ndarray
+
+    def times(self, vectors: np.ndarray) -> np.ndarray: ...
+
+
 class WithinFit(NamedTuple):
     """The maximum of the likelihood within samples."""
 
@@ -45,11 +53,11 @@ class WithinFit(NamedTuple):
 
 
 def fit_within(
-    covariance: WithinCovariance, n_factors: int, noise_groups: np.ndarray, precision: float, rng: np.random.Generator
+    covariance: Covariance, n_factors: int, noise_groups: np.ndarray, precision: float, rng: np.random.Generator
 ) -> WithinFit:
     """Iterate until the estimates are within `precision` standard errors of the maximum, as a root mean square."""
-    noise = _PsiSearch(covariance, n_factors, noise_groups)
-    search = _Eigenvectors(covariance, n_factors + SPARE_VECTORS, noise.psi, rng)
+    noise = PsiSearch(covariance, n_factors, noise_groups)
+    search = Eigenvectors(covariance, n_factors + SPARE_VECTORS, noise.psi, rng)
     n_cells = covariance.n_free.mean()
     negligible = precision**2 / 2 * len(noise.psi) * (n_factors + 1)
     for step in range(MOST_STEPS):
@@ -75,10 +83,10 @@ def _by_usefulness(loadings: np.ndarray, psi: np.ndarray) -> np.ndarray:
     return loadings[:, np.argsort(-lost)]
 
 
-class _Eigenvectors:
+class Eigenvectors:
     """The best solutions so far of `S w = θ Ψ w`. Their products with S stay valid when ψ changes."""
 
-    def __init__(self, covariance: WithinCovariance, width: int, psi: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, covariance: Covariance, width: int, psi: np.ndarray, rng: np.random.Generator) -> None:
         self.covariance = covariance
         self.width = min(width, len(psi))
         self.is_complete = len(psi) <= 4 * width
@@ -106,10 +114,21 @@ class _Eigenvectors:
     def step(self, psi: np.ndarray, improvable: np.ndarray) -> None:
         """Add the residuals of the `improvable` vectors to the space, and choose again."""
         if improvable.any() and not self.is_complete:
-            directions = _orthonormal_beside(self._residuals(psi)[:, improvable], self.space, psi)
-            self.space = np.hstack([self.space, directions])
-            self.products = np.hstack([self.products, self.covariance.times(directions)])
+            self._add(self._residuals(psi)[:, improvable], psi)
         self._choose(psi, np.flatnonzero(improvable))
+
+    def widen(self, width: int, psi: np.ndarray, rng: np.random.Generator) -> None:
+        """Search for more vectors, and keep what is known of the first."""
+        self.width = min(width, len(psi))
+        if not self.is_complete:
+            random = rng.standard_normal((len(psi), width)).astype(self.space.dtype)
+            self._add(random[:, : max(self.width - self.space.shape[1], 1)], psi)
+        self._choose(psi, np.arange(0))
+
+    def _add(self, directions: np.ndarray, psi: np.ndarray) -> None:
+        directions = _orthonormal_beside(directions, self.space, psi)
+        self.space = np.hstack([self.space, directions])
+        self.products = np.hstack([self.products, self.covariance.times(directions)])
 
     def _residuals(self, psi: np.ndarray) -> np.ndarray:
         dtype = self.space.dtype
@@ -147,20 +166,23 @@ def _orthonormal_beside(directions: np.ndarray, space: np.ndarray, psi: np.ndarr
     return directions @ (axes[:, is_new] / np.sqrt(values[is_new]))
 
 
-class _PsiSearch:
+class PsiSearch:
     """ψ, under the default prior."""
 
-    def __init__(self, covariance: WithinCovariance, n_factors: int, groups: np.ndarray) -> None:
+    def __init__(self, covariance: Covariance, n_factors: int, groups: np.ndarray) -> None:
         self.groups = groups
         self.variance = covariance.variance
         self.n_free = covariance.n_free
-        self.count = self.n_free - np.minimum(n_factors, 0.9 * self.n_free) + PSI_DF
-        """The degrees of freedom that the loadings leave, and those of the prior."""
+        self.allow_for(n_factors)
         self.psi = mean_by(groups, self.variance, groups.max() + 1)[groups]
         self.floor = LEAST_PSI * self.psi
         self.is_pooled = groups.max() + 1 < len(groups)
         self.last_move = np.zeros(len(groups))
         self.pace = np.ones(len(groups))
+
+    def allow_for(self, n_factors: int) -> None:
+        """Count the degrees of freedom that so many loadings leave, and those of the prior."""
+        self.count = self.n_free - np.minimum(n_factors, 0.9 * self.n_free) + PSI_DF
 
     def step(self, loadings: np.ndarray) -> float:
         """Take a scoring step in log ψ, allowing for how the best loadings follow it. Return the gain expected."""

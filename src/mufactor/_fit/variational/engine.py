@@ -14,6 +14,7 @@ from ..._model.problem import KnownEffects, Problem
 from ..._model.structure import Structure
 from ..._posterior.cells import Posterior
 from ..._util.messages import warn
+from ..exact.start import Seeds
 from ..solver import solve
 from ..summaries import Summaries
 from ..update import Step
@@ -57,13 +58,13 @@ class VariationalEngine:
         self.passes = Passes(problem, n_varying)
         self._keeps_covariances = covariances_fit(problem, n_varying) or not lean
 
-    def start(self, structure: Structure, rng: np.random.Generator) -> VariationalState:
+    def start(self, structure: Structure, rng: np.random.Generator, seeds: Seeds | None = None) -> VariationalState:
         cells = pilot.choose_cells(self.problem, self.n_varying, rng)
         if cells is None:
-            state = start.rebinned(self.passes, start.from_nothing(self.passes, structure, rng))
+            state = start.rebinned(self.passes, start.from_nothing(self.passes, structure, rng, seeds))
         else:
             engine = VariationalEngine(self.problem.take(cells), self.n_varying)
-            rough = engine.start(structure, rng)
+            rough = engine.start(structure, rng, seeds)
             solution = solve(engine, structure, rough, strength=1, tol=None, max_iter=MOST_PILOT_STEPS, progress=False)
             state = pilot.extend(self.passes, engine.passes, cells, solution.state)
             if isinstance(solution.state.precisions, BinnedPrecisions):

@@ -20,6 +20,7 @@ from ..._posterior.cells import Posterior
 from ..._util import scratch
 from ..._util.grouping import ByGroup, mean_by
 from ..exact.engine import ExactEngine
+from ..exact.start import Seeds
 from ..solver import solve
 from .binned import BinnedPrecisions, bin_coordinates, make_bins
 from .cell_pass import CellInputs, CellPass, SampleSums
@@ -45,11 +46,13 @@ def has_bins(problem: Problem, n_varying: int) -> bool:
     return n_varying > FEW_FACTORS and n_operations > FULL_OPERATIONS
 
 
-def from_nothing(passes: Passes, structure: Structure, rng: np.random.Generator) -> VariationalState:
+def from_nothing(
+    passes: Passes, structure: Structure, rng: np.random.Generator, seeds: Seeds | None
+) -> VariationalState:
     """Estimate every parameter and score roughly."""
     problem = passes.problem
     exact = ExactEngine(gaussian_problem(problem))
-    rough = exact.start(structure, rng, roughly=True)
+    rough = exact.start(structure, rng, seeds, roughly=True)
     solution = solve(exact, structure, rough, strength=1, tol=1e-6, max_iter=GAUSSIAN_STEPS, progress=False)
     fit = exact.posterior(solution.state)
     offsets = fit.shared.donors.sample_offsets * ~problem.has_curved_link

@@ -1,0 +1,107 @@
+"""Which of a fit's factors are above the noise, judged from its estimates without another look at the data."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.linalg
+
+from ..._model.structure import Structure
+from ..._posterior.donors import DonorPosterior
+from ..._util import linalg
+from ..priors import PSI_DF, PSI_SHARE
+from .between import split_between
+from .edge import Split, split_at_edge, split_by_modality
+
+
+class Support:
+    """Sets the covariance that a fit implies against what noise gives. Its loadings must not have been shrunk."""
+
+    def __init__(self, donors: DonorPosterior, structure: Structure, mean_weight: np.ndarray, moderate: float) -> None:
+        problem = donors.problem
+        hierarchy = problem.hierarchy
+        parameters = donors.parameters
+        self.donors = donors
+        self.structure = structure
+        self.information = mean_weight.copy()
+        n_cells = np.empty(problem.n_features)
+        self.n_rows = np.empty(problem.n_features)
+        """Each feature's degrees of freedom within samples."""
+        for modality, is_observed in zip(problem.modalities, problem.observed.T, strict=True):
+            features = modality.features
+            self.information[features] *= modality.family.information_share(parameters.noise(features))
+            n_cells[features] = np.count_nonzero(is_observed)
+            self.n_rows[features] = n_cells[features] - len(hierarchy.samples_with(is_observed))
+        self.n_rows = np.maximum(self.n_rows - np.count_nonzero(~problem.of_samples), 1)
+        self.loadings = parameters.loadings * np.sqrt(self.information)[:, None]
+        """In units of the noise."""
+        self.unique = np.ones(problem.n_features)
+        """The variance that the factors leave. A moderated noise is larger, by the degrees of freedom that they use."""
+        if moderate:
+            of_prior = moderate * PSI_DF * problem.has_variance * (1 - PSI_SHARE / parameters.dispersion)
+            n_left = np.maximum(self.n_rows - structure.n_factors + of_prior, 0.1)
+            self.unique = n_left / (self.n_rows if hierarchy.levels else n_cells)
+
+    def marks(self) -> np.ndarray:
+        """Mark each program that is above the noise, and a free factor for each direction of theirs that is."""
+        structure = self.structure
+        marks = np.zeros(structure.n_factors, dtype=bool)
+        for program in range(structure.n_programs):
+            marks[program] = self.of_programs(np.array([program])).size > 0
+        free = np.arange(structure.n_factors)[structure.free]
+        strong = self.of_free()
+        if strong.shape[1] in (0, len(free)):
+            marks[free] = strong.size > 0
+            return marks
+        # Rotation mixes strong and weak directions. Take the factors whose scores and loadings best span the strong.
+        root = self.root(free)
+        loadings = self.loadings[:, free]
+        axes = np.linalg.qr(loadings @ root @ strong)[0]
+        nearness = np.linalg.norm(axes.T @ loadings, axis=0) / np.maximum(np.linalg.norm(loadings, axis=0), 1e-12)
+        order = scipy.linalg.qr((root @ strong).T * nearness, mode="r", pivoting=True)[1]
+        marks[free[order[: strong.shape[1]]]] = True
+        return marks
+
+    def root(self, columns: np.ndarray) -> np.ndarray:
+        """Find the matrix that makes some factors out of uncorrelated ones. The mixes below are of the latter."""
+        return linalg.root(self.donors.parameters.cell_covariance[np.ix_(columns, columns)])
+
+    def of_programs(self, columns: np.ndarray) -> np.ndarray:
+        """Find the supported mixes of some programs that have the same features, (programs, any)."""
+        features = self.structure.loading_mask[:, columns[0]]
+        loadings = self.loadings[np.ix_(features, columns)] @ self.root(columns)
+        split = split_at_edge(loadings, self.unique[features], self.n_rows[features])
+        return self._with_levels(split, columns, features)
+
+    def of_free(self) -> np.ndarray:
+        """Find the supported mixes of the free factors, (free factors, any)."""
+        structure = self.structure
+        columns = np.arange(structure.n_factors)[structure.free]
+        loadings = self.loadings[:, columns] @ self.root(columns)
+        spans = [modality.features for modality in self.donors.problem.modalities]
+        split = split_by_modality(loadings, self.unique, self.n_rows - structure.n_programs, spans)
+        return self._with_levels(split, columns, np.ones(len(loadings), dtype=bool))
+
+    def _with_levels(self, split: Split, columns: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Add the directions that are weak within samples, but in which donors or samples differ beyond their noise."""
+        problem = self.donors.problem
+        hierarchy = problem.hierarchy
+        strong, weak = split
+        root = self.root(columns)
+        noise = np.full(problem.n_features, np.mean(1 / hierarchy.sample_sizes))
+        for index in reversed(range(len(hierarchy.levels))):
+            if not weak.size:
+                break
+            level = hierarchy.levels[index]
+            n_parents = hierarchy.levels[index - 1].n_units if index else 1
+            n_contrasts = max(problem.n_measured(level) - n_parents, 1)
+            noise = noise + self.donors.parameters.offset_variances[index] * self.information
+            locations = self.donors.level_locations[index, level.first_sample][:, columns]
+            scores = np.linalg.solve(root, locations.T).T @ weak
+            spread = linalg.root(scores.T @ scores / n_contrasts)
+            loadings = self.loadings[np.ix_(features, columns)] @ root @ weak @ spread
+            found = split_between(loadings, noise[features], n_contrasts).strong
+            mixes = np.linalg.qr(spread @ found, mode="complete")[0]
+            strong = np.hstack([strong, weak @ mixes[:, : found.shape[1]]])
+            weak = weak @ mixes[:, found.shape[1] :]
+            noise = noise * n_parents / level.n_units
+        return strong
