@@ -37,6 +37,16 @@ class FittedAttributes:
         return self._result.n_factors
 
     @property
+    def supported_(self) -> np.ndarray | None:
+        """Whether each factor is above the noise. `None` for a fit that the first release stored."""
+        return self._result.supported
+
+    @property
+    def rare_(self) -> np.ndarray | None:
+        """Whether few cells hold much of each factor's variance. `None` where `supported_` is."""
+        return self._result.rare
+
+    @property
     def modalities_(self) -> dict[str, slice]:
         """Where each modality stands among the features."""
         return {name: self._result.features.inputs_of(name) for name in self._result.modality_names}

@@ -49,7 +49,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     Parameters
     ----------
     n_components
-        Number of free factors. By default 10, or the most that the data can identify.
+        Number of free factors. By default as many as the data support, from 1 to 50.
     likelihood
         `"auto"`, `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`, `"bernoulli"`, `"cloglog"` or a
         :class:`Censored`; or a mapping from modality to one of these.

@@ -20,11 +20,14 @@ from .._prepare.layout import Layout
 from .._prepare.learning import learn_schema
 from .._util import parallel
 from .._util.messages import logger, warn
-from .engine import Engine, State
+from .engine import Engine
 from .inference import engine_for, pose
+from .number.choice import fit_supported
+from .number.rare import rare_factors
+from .number.support import Support
 from .programs import as_listed, form_programs
 from .result import FitResult
-from .solver import solve
+from .solver import Solution, solve_as_asked
 
 
 class Plan(NamedTuple):
@@ -52,9 +55,14 @@ def plan_fit(observations: Observations, options: Options, *, quiet: bool = Fals
 @parallel.instead_of_blas()
 def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     """Estimate the parameters from nothing."""
-    engine = engine_for(plan.problem, plan.layout.structure, lean=True)
-    start = engine.start(plan.layout.structure, np.random.default_rng(plan.options.rng))
-    fit, posterior = _finish(engine, plan, start)
+    problem, layout, options = plan
+    if options.n_factors is None:
+        layout, engine, solution, kept = fit_supported(problem, layout, options)
+        fit, posterior = _finish(engine, Plan(problem, layout, options), solution, kept)
+    else:
+        engine = engine_for(problem, layout.structure, lean=True)
+        start = engine.start(layout.structure, np.random.default_rng(options.rng))
+        fit, posterior = _finish(engine, plan, solve_as_asked(engine, layout.structure, start, options))
     warn_unless_converged(fit)
     return fit, posterior
 
@@ -86,7 +94,7 @@ def refit(
         start = engine.settle(engine.resume(parameters, scores, earlier.effects.known(problem)), roughly=True)
     else:
         start = engine.start(layout.structure, np.random.default_rng(options.rng))
-    return _finish(engine, Plan(problem, layout, options), start)
+    return _finish(engine, Plan(problem, layout, options), solve_as_asked(engine, layout.structure, start, options))
 
 
 def warn_unless_converged(fit: FitResult) -> None:
@@ -101,19 +109,11 @@ def warn_unless_converged(fit: FitResult) -> None:
         )
 
 
-def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Posterior]:
-    """Iterate, fix the axes, and record the result."""
+def _finish(
+    engine: Engine, plan: Plan, solution: Solution, kept: np.ndarray | slice = np.s_[:]
+) -> tuple[FitResult, Posterior]:
+    """Fix the axes, and record the result. Only the `kept` cells have shaped the parameters."""
     problem, layout, options = plan
-    structure = layout.structure
-    solution = solve(
-        engine,
-        structure,
-        start,
-        strength=float(options.moderate),
-        tol=options.tol,
-        max_iter=options.max_iter,
-        progress=options.progress,
-    )
     layout, solution = form_programs(engine, layout, options, solution)
     structure = layout.structure
     mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
@@ -124,6 +124,7 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
     rotated = structure.without_rotation() if options.nonnegative else structure
     basis = canonical_basis(unrotated.loadings / feature_sd[:, None], rotated, options.rotation, n_measured)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
+    supported = Support(posterior.shared.donors, structure, mean_weight, float(options.moderate)).marks()
 
     of_factors, of_terms = variance.components(problem, structure, posterior.parameters, mean_weight)
     are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)
@@ -142,5 +143,7 @@ def _finish(engine: Engine, plan: Plan, start: State) -> tuple[FitResult, Poster
         mean_weight=mean_weight,
         term_names=term_names,
         variance_parts=np.column_stack([of_factors, *(of_terms[name] for name in term_names)]),
+        supported=supported,
+        rare=rare_factors(posterior.scores[kept, : structure.n_factors]),
     )
     return fit, posterior

@@ -41,6 +41,10 @@ class FitResult:
     term_names: list[str]
     variance_parts: np.ndarray
     """Each feature's variance from each factor, each donor factor, then each of `term_names`."""
+    supported: np.ndarray | None
+    """Which factors are above the noise. A fit from format 1 has neither these marks nor the next."""
+    rare: np.ndarray | None
+    """Which factors few cells hold."""
 
     @property
     def schema(self) -> Schema:

@@ -17,7 +17,8 @@ from .options import Options
 from .problem import Problem
 from .structure import Structure, count_pairs, noise_groups
 
-DEFAULT_FACTORS = 10
+TYPICAL_FACTORS = 10
+"""Stands for a number that is yet to be found."""
 MOST_COUNTED_FACTORS = 2000
 MOST_CHECKED_PARAMETERS = 1000
 """A model with more is checked numerically only around its small programs."""
@@ -61,14 +62,12 @@ def _count_rows(problem: Problem) -> tuple[int, int]:
     return n_cells, n_cells - len(problem.measured_samples)
 
 
-def count_free_factors(problem: Problem, options: Options) -> int:
-    """Take the number that was asked for, or else the default as far as the data can identify it."""
+def count_free_factors(options: Options) -> int:
+    """Take the number that was asked for, or else the fewest, which the fit then raises."""
     n_programs = len(options.programs)
     n_free = options.n_factors
     if n_free is None:
-        room = most_factors(problem, options.noise) - n_programs
-        fewest = 0 if n_programs else 1
-        n_free = max(min(DEFAULT_FACTORS, room), fewest)
+        n_free = 0 if n_programs else 1
     if n_free + n_programs == 0:
         raise ValueError("A model without programs needs at least one factor.")
     return int(n_free)
@@ -76,7 +75,7 @@ def count_free_factors(problem: Problem, options: Options) -> int:
 
 def excess_of_factors(problem: Problem, structure: Structure, options: Options) -> str | None:
     """Say why the data can't identify this many factors, if they can't."""
-    n_asked = DEFAULT_FACTORS if options.n_factors is None else options.n_factors
+    n_asked = TYPICAL_FACTORS if options.n_factors is None else options.n_factors
     n_cells, n_repeats = _count_rows(problem)
     if n_repeats < min(n_cells / 4, 2 * n_asked):
         return (

@@ -43,7 +43,7 @@ class Layout:
         programs, missing = _find_programs(schema, options.programs)
         links = _find_links(schema, options.residual_links)
         _check_links(problem, links, options.noise)
-        n_free = count_free_factors(problem, options)
+        n_free = count_free_factors(options)
         structure = Structure.build(
             problem, schema.design, programs, links, n_free, options.n_donor_factors, options.noise
         )

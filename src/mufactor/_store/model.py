@@ -1,7 +1,7 @@
 """The model in format 2, field by field, in the words of docs/model.md. docs/storage.md lists them.
 
-Sizes are p fitted features, L latent columns, c design columns, M modalities, J donors, S samples, G groups and
-T twins.
+Sizes are p fitted features, K factors, L latent columns, c design columns, M modalities, J donors, S samples,
+G groups and T twins.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ def write_model(fit: FitResult) -> dict[str, Any]:
             "fitting_variance": fit.transfer.fitting_variance,
         },
         "variance": {"terms": text_array(fit.term_names), "parts": fit.variance_parts, "mean_weight": fit.mean_weight},
+        **write_marks(fit),
         "solver": {
             "is_exact": fit.is_exact,
             "converged": fit.converged,
@@ -116,7 +117,14 @@ def read_model(model: Fields) -> FitResult:
         mean_weight=variance.array("mean_weight", "p"),
         term_names=variance.array("terms", "*", "text").tolist(),
         variance_parts=variance.array("parts", "p *"),
+        supported=model.array("supported", "K", "flag") if "supported" in model else None,
+        rare=model.array("rare", "K", "flag") if "rare" in model else None,
     )
+
+
+def write_marks(fit: FitResult) -> dict[str, np.ndarray]:
+    marks = {"supported": fit.supported, "rare": fit.rare}
+    return {name: values.copy() for name, values in marks.items() if values is not None}
 
 
 def _write_modality(modality: ModalitySchema) -> dict[str, Any]:

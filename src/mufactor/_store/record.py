@@ -14,7 +14,7 @@ from . import format_1
 from .checksums import CHECKSUMS, sealed, verify
 from .fields import Fields, text_array
 from .keys import Slots
-from .model import read_model, write_model
+from .model import read_model, write_marks, write_model
 from .options import readable, to_json
 from .preparation import Preparation, read_preparations, write_preparations
 
@@ -33,7 +33,7 @@ SUMMARY = (
     "factor_covariance",
     "projected",
 )
-OWN_ENTRIES = (*SUMMARY, "model", "source", CHECKSUMS, "results")
+OWN_ENTRIES = (*SUMMARY, "supported", "rare", "model", "source", CHECKSUMS, "results")
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,7 @@ def write_record(record: Record) -> dict[str, Any]:
         "converged": fit.converged,
         "n_iter": fit.n_steps,
         "factor_covariance": fit.factor_covariance.copy(),
+        **write_marks(fit),
         "projected": record.is_projection,
         "model": write_model(fit),
         "source": {

@@ -56,7 +56,8 @@ def factor(
     data
         An AnnData or MuData, in memory, backed, read lazily, or holding Dask arrays.
     n_factors
-        Number of factors, not counting `programs`. By default 10, or the most that the data can identify.
+        Number of factors, not counting `programs`. By default as many as the data support, from 1 to 50:
+        see :doc:`/number_of_factors`.
     donor_key
         The `obs` column of donors, in `data.obs` or in the modalities.
     sample_key
@@ -123,7 +124,8 @@ def factor(
     - `obsm["X_factor_scaled"]`: scores weighted by the factors' strength, for neighbours and UMAP;
     - `varm["factor_loadings"]`, `varm["factor_donor_effects"]`;
     - `var["factor_psi"]`, `var["factor_donor_var"]`, `var["factor_mean"]`, `var["factor_used"]`;
-    - `uns["factor"]`: the model.
+    - `uns["factor"]`: the model. Its `"supported"` marks the factors that are above the noise, and its `"rare"` those
+      that few cells hold.
 
     :doc:`/storage` lists every slot.
 
