@@ -70,7 +70,9 @@ def fit_mofa(views: Views, n_factors: int) -> MuData:
     likelihoods = list(families(views).values())
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         outfile = f"{folder}/fit.hdf5"
-        muon.tl.mofa(mdata, n_factors=n_factors, likelihoods=likelihoods, use_obs="union", use_var=None, outfile=outfile)
+        muon.tl.mofa(
+            mdata, n_factors=n_factors, likelihoods=likelihoods, use_obs="union", use_var=None, outfile=outfile
+        )
     return mdata
 
 
@@ -127,7 +129,9 @@ def hidden_assays(views: Views, seed: int = 0) -> Iterator[Views]:
         yield known
 
 
-def r_squared(views: Views, trials: list[Views], predictions: list[Views], weigh_alike: bool = True) -> dict[str, float]:
+def r_squared(
+    views: Views, trials: list[Views], predictions: list[Views], weigh_alike: bool = True
+) -> dict[str, float]:
     """Compare errors with those of each feature's mean. With `weigh_alike`, in the features' standard deviations."""
     scores = {}
     for view, truth in views.items():

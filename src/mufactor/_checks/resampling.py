@@ -100,7 +100,8 @@ def spread(fit: FitResult, refits: Iterable[FitResult], inflation: float) -> Ref
     estimates = Estimates(fit)
     n_programs = fit.structure.n_programs
     scale = np.sqrt(estimates.total_variance)[:, None]
-    target = fit.standardised_loadings
+    # Shrinkage depends on the axes, and would hide how much the estimates vary.
+    target = estimates.unshrunk_loadings / scale
 
     # The columns are the changes in the loadings, and then in ψ.
     sums = np.zeros((len(target), fit.n_factors + 1))
@@ -109,13 +110,13 @@ def spread(fit: FitResult, refits: Iterable[FitResult], inflation: float) -> Ref
     aligned_congruences = []
     for refit in refits:
         refitted = Estimates(refit)
-        loadings = refitted.loadings / scale
+        loadings = refitted.unshrunk_loadings / scale
         if fit.options.nonnegative:
             # Such factors can't be turned, only paired.
             aligned = loadings[:, linear_sum_assignment(congruence(target, loadings), maximize=True)[1]]
         else:
             aligned = turn_onto(loadings, refit.factor_covariance, target, fit.factor_covariance, n_programs)
-        changes = np.column_stack([aligned * scale - estimates.loadings, refitted.psi - estimates.psi])
+        changes = np.column_stack([(aligned - target) * scale, refitted.psi - estimates.psi])
         sums += changes
         squares += changes**2
         congruences.append(matched_congruence(target, loadings, n_programs))

@@ -42,7 +42,8 @@ def residuals_and_fitted(posterior: Posterior, features: np.ndarray, seed: int, 
     return entries
 
 
-def _of_tile(seed: int, pooled: bool, prediction: Prediction) -> list[np.ndarray]:
+def _of_tile(seed: int, pooled: bool, predictions: list[Prediction], index: int) -> list[np.ndarray]:
+    prediction = predictions[index]
     residuals = prediction.residuals(seed)
     fitted = prediction.left_out[0] if pooled else prediction.expected(left_out=True)[0]
     return [residuals, fitted]

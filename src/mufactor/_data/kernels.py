@@ -143,3 +143,29 @@ def add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, source: n
         weight = weights[entry]
         for j in range(len(total)):
             total[j] += weight * source[row, j]
+
+
+@vectorised_kernel
+def row_squares(
+    data: np.ndarray,
+    indices: np.ndarray | None,
+    indptr: np.ndarray,
+    groups: np.ndarray,
+    centers: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Sum each row's weighted squares around its group's `centers`. A sparse row gives what it adds to one of zeros."""
+    squares = np.empty(len(indptr) - 1)
+    for row in range(len(squares)):
+        values = data[indptr[row] : indptr[row + 1]]
+        center = centers[groups[row]]
+        total = 0.0
+        for entry in range(len(values)):
+            value = np.float64(values[entry])
+            if indices is None:
+                total += weights[entry] * (value - center[entry]) ** 2
+            else:
+                column = np.uint64(indices[np.uint64(indptr[row] + entry)])
+                total += weights[column] * value * (value - 2 * center[column])
+        squares[row] = total
+    return squares

@@ -17,6 +17,8 @@ Matrix: TypeAlias = np.ndarray | sparse.csr_array
 TILE_ENTRIES = 2**17
 """How much of a dense matrix is converted to float64 at a time."""
 VECTOR_BYTES = 32
+LARGEST_SQUARES_OF_ZEROS = 1e11
+"""Beyond this, the squares of a sparse row would be lost in the rounding of those of an empty one."""
 N_PROBED_ROWS = 5
 CLOSE_TO_CENTER = 1e-3
 LARGEST_OVERREAD = 4
@@ -232,3 +234,14 @@ def centred_sums(matrix: Matrix, groups: np.ndarray, center: np.ndarray) -> tupl
     if len(offset):
         _, sums[:, offset], squares[offset] = centred_sums(to_dense(tidy(matrix, offset)), groups, center[offset])
     return present, sums, squares
+
+
+def row_squares(matrix: Matrix, groups: np.ndarray, centers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Sum `weights * (row - centers[group])²` for each row. `centers` is (groups, columns)."""
+    if isinstance(matrix, np.ndarray):
+        return kernels.row_squares(*kernel_arguments(matrix), groups, centers, weights)
+    present, group_of_row = np.unique(groups, return_inverse=True)
+    of_zeros = centers[present] ** 2 @ weights
+    if of_zeros.max(initial=0) > LARGEST_SQUARES_OF_ZEROS:
+        return row_squares(to_dense(matrix), groups, centers, weights)
+    return of_zeros[group_of_row] + kernels.row_squares(*kernel_arguments(matrix), groups, centers, weights)

@@ -37,6 +37,12 @@ class FittedAttributes:
         return self._result.n_factors
 
     @property
+    def sign_probabilities_(self) -> np.ndarray | None:
+        """The chance that each of `components_` has the right sign. `None` where `supported_` is."""
+        probabilities = self._result.sign_probabilities
+        return None if probabilities is None else self._over_inputs.probabilities(probabilities).T
+
+    @property
     def supported_(self) -> np.ndarray | None:
         """Whether each factor is above the noise. `None` for a fit that the first release stored."""
         return self._result.supported

@@ -70,7 +70,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     noise
         Whether each `"feature"` or each `"modality"` has its own ψ, or one is `"shared"`.
     rotation
-        `"varimax"`; `"sparse"` or `"promax"`, which let factors correlate; or `None` for principal axes.
+        `"sparse"` for correlated factors with the simplest loadings, `"varimax"` for uncorrelated ones, `"promax"`, or
+        `None` for principal axes.
     moderate
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood,
         and a number multiplies the priors' weight.
@@ -115,7 +116,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         nonnegative: bool = False,
         residual_links: Any = None,
         noise: str = "feature",
-        rotation: str | None = "varimax",
+        rotation: str | None = "sparse",
         moderate: bool | float = True,
         tol: float | None = None,
         max_iter: int = 1000,
@@ -166,7 +167,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         size_factors: Any = None,
     ) -> np.ndarray:
         """Fit the model, and return the posterior mean scores, (cells, factors)."""
-        return self._fit(X, groups, samples, obs, size_factors).scores[:, : self.n_components_]
+        posterior = self._fit(X, groups, samples, obs, size_factors)
+        return self._result.scores(posterior)
 
     def transform(
         self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
@@ -177,14 +179,14 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         A modality may be left out, and a feature may be all NaN.
         """
         posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
-        return posterior.scores[:, : self.n_components_]
+        return self._result.scores(posterior)
 
     def score_variances(
         self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
     ) -> np.ndarray:
-        """Find the posterior variances of `transform`'s scores, given the fitted parameters."""
+        """Find the variances of `transform`'s scores."""
         posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
-        return posterior.variances(self.n_components_)
+        return self._result.variances(posterior)
 
     def score(
         self,

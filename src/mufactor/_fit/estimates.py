@@ -26,7 +26,11 @@ class Estimates:
 
     @property
     def loadings(self) -> np.ndarray:
-        """Λ."""
+        """Λ, shrunk."""
+        return self.fit.shrunk_loadings * self._scale[:, None]
+
+    @property
+    def unshrunk_loadings(self) -> np.ndarray:
         return self.fit.loadings * self._scale[:, None]
 
     @property
@@ -135,7 +139,7 @@ class Estimates:
 
     def covariance(self) -> np.ndarray:
         """Find `Λ Φ Λ' + Ψ` between the fitted features."""
-        latent = self.fit.parameters.loadings * self._scale[:, None]
+        latent = np.hstack([self.loadings, self._link_loadings, self.donor_loadings])
         covariance = latent @ self.fit.parameters.cell_covariance @ latent.T
         unlinked_noise = self.fit.variance_parts[:, -1] * self._scale**2 - (self._link_loadings**2).sum(axis=1)
         covariance[np.diag_indices_from(covariance)] += unlinked_noise
@@ -168,6 +172,9 @@ class OverInputs:
 
     def standardised_effects(self, values: np.ndarray) -> np.ndarray:
         return self._widened(self._reported.signed(values), fill=0.0)
+
+    def probabilities(self, values: np.ndarray) -> np.ndarray:
+        return self._widened(self._reported.copied(values), fill=0.0)
 
     def variances(self, values: np.ndarray) -> np.ndarray:
         return self._widened(self._reported.variances(values), fill=np.nan)

@@ -8,26 +8,20 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from .._data.inputs import Observations
-from .._model import variance
 from .._model.identification import excess_of_factors
 from .._model.options import Options
 from .._model.problem import Problem
-from .._model.rotation import OBLIQUE_ROTATIONS, canonical_basis
 from .._posterior.cells import Posterior
-from .._posterior.effects import Effects
-from .._posterior.imputation import Transfer
 from .._prepare.layout import Layout
 from .._prepare.learning import learn_schema
 from .._util import parallel
 from .._util.messages import logger, warn
-from .engine import Engine
+from .finishing import finish
 from .inference import engine_for, pose
 from .number.choice import fit_supported
-from .number.rare import rare_factors
-from .number.support import Support
-from .programs import as_listed, form_programs
+from .programs import as_listed
 from .result import FitResult
-from .solver import Solution, solve_as_asked
+from .solver import solve_as_asked
 
 
 class Plan(NamedTuple):
@@ -58,11 +52,12 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     problem, layout, options = plan
     if options.n_factors is None:
         layout, engine, solution, kept = fit_supported(problem, layout, options)
-        fit, posterior = _finish(engine, Plan(problem, layout, options), solution, kept)
+        fit, posterior = finish(engine, problem, layout, options, solution, kept)
     else:
         engine = engine_for(problem, layout.structure, lean=True)
         start = engine.start(layout.structure, np.random.default_rng(options.rng))
-        fit, posterior = _finish(engine, plan, solve_as_asked(engine, layout.structure, start, options))
+        solution = solve_as_asked(engine, layout.structure, start, options)
+        fit, posterior = finish(engine, problem, layout, options, solution)
     warn_unless_converged(fit)
     return fit, posterior
 
@@ -94,7 +89,7 @@ def refit(
         start = engine.settle(engine.resume(parameters, scores, earlier.effects.known(problem)), roughly=True)
     else:
         start = engine.start(layout.structure, np.random.default_rng(options.rng))
-    return _finish(engine, Plan(problem, layout, options), solve_as_asked(engine, layout.structure, start, options))
+    return finish(engine, problem, layout, options, solve_as_asked(engine, layout.structure, start, options))
 
 
 def warn_unless_converged(fit: FitResult) -> None:
@@ -107,43 +102,3 @@ def warn_unless_converged(fit: FitResult) -> None:
             f"The fit did not converge in {fit.n_steps} steps. {remedy}",
             ConvergenceWarning,
         )
-
-
-def _finish(
-    engine: Engine, plan: Plan, solution: Solution, kept: np.ndarray | slice = np.s_[:]
-) -> tuple[FitResult, Posterior]:
-    """Fix the axes, and record the result. Only the `kept` cells have shaped the parameters."""
-    problem, layout, options = plan
-    layout, solution = form_programs(engine, layout, options, solution)
-    structure = layout.structure
-    mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
-
-    unrotated = solution.state.parameters
-    feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
-    n_measured = int(problem.is_measured.sum())
-    rotated = structure.without_rotation() if options.nonnegative else structure
-    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], rotated, options.rotation, n_measured)
-    posterior = engine.posterior(engine.change_basis(solution.state, basis))
-    supported = Support(posterior.shared.donors, structure, mean_weight, float(options.moderate)).marks()
-
-    of_factors, of_terms = variance.components(problem, structure, posterior.parameters, mean_weight)
-    are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)
-    term_names = variance.term_names(problem, structure, are_correlated)
-    fit = FitResult(
-        options=options,
-        layout=layout,
-        parameters=posterior.parameters,
-        effects=Effects.of(posterior),
-        transfer=Transfer.measure(posterior, structure.n_varying, mean_weight),
-        is_exact=problem.is_exact,
-        converged=solution.converged,
-        objectives=np.array(solution.objectives),
-        log_likelihood=solution.log_likelihood,
-        n_parameters=structure.count_parameters(problem, len(layout.links)),
-        mean_weight=mean_weight,
-        term_names=term_names,
-        variance_parts=np.column_stack([of_factors, *(of_terms[name] for name in term_names)]),
-        supported=supported,
-        rare=rare_factors(posterior.scores[kept, : structure.n_factors]),
-    )
-    return fit, posterior

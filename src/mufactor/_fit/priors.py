@@ -119,7 +119,7 @@ class Prior:
 
 def _fitted_slopes(problem: Problem, structure: Structure, slopes: Slopes) -> np.ndarray:
     """Count the degrees of freedom that a feature's slopes take from its dispersion. It matters with few cells."""
-    n_values = np.concatenate([modality.ranges.count for modality in problem.modalities if modality.ranges is not None])
+    n_values = problem.n_values
     is_factor = np.arange(structure.loading_mask.shape[1]) < structure.n_factors
     n_slopes = structure.slope_mask[:, np.r_[~problem.of_samples, is_factor]].sum(axis=1)
     n_within_samples = np.maximum(n_values - len(problem.measured_samples), 0)

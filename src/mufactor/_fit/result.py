@@ -12,12 +12,17 @@ from .._model.levels import Hierarchy
 from .._model.options import Options
 from .._model.parameters import Parameters
 from .._model.structure import Structure
+from .._posterior.calibration import Calibration
+from .._posterior.cells import Posterior
 from .._posterior.effects import Effects
-from .._posterior.imputation import Transfer
+from .._posterior.imputation.corrected import Transfer
 from .._prepare.features import Features
 from .._prepare.layout import Layout
 from .._prepare.schema import Schema
 from .._util import linalg
+
+LEAST_EXPLAINED = 1
+"""In features' variances. Added to what each modality explains, so that one of pure noise isn't magnified."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,14 @@ class FitResult:
     options: Options
     layout: Layout
     parameters: Parameters
+    """As they were fitted. All scores and residuals come from these."""
+    shrunk_loadings: np.ndarray
+    """The factors' loadings that users read, (p, K)."""
+    sign_probabilities: np.ndarray | None
+    """That each of those has the right sign. A fit from format 1 has none."""
     effects: Effects
+    calibration: Calibration | None
+    """Of the scores and their variances, where the fit is moderated."""
     transfer: Transfer
     is_exact: bool
     converged: bool
@@ -41,6 +53,8 @@ class FitResult:
     term_names: list[str]
     variance_parts: np.ndarray
     """Each feature's variance from each factor, each donor factor, then each of `term_names`."""
+    evens_modalities: bool
+    """Whether the embedding gives each modality the same say, as it doesn't in a fit from format 1."""
     supported: np.ndarray | None
     """Which factors are above the noise. A fit from format 1 has neither these marks nor the next."""
     rare: np.ndarray | None
@@ -82,7 +96,7 @@ class FitResult:
 
     @property
     def loadings(self) -> np.ndarray:
-        """Λ, (p, K)."""
+        """Λ as it was fitted, (p, K)."""
         return self.parameters.loadings[:, : self.n_factors]
 
     @property
@@ -107,13 +121,30 @@ class FitResult:
 
     @property
     def standardised_loadings(self) -> np.ndarray:
-        """Λ with each feature's total variance scaled to one, (p, K)."""
-        return self.loadings / np.sqrt(self.total_variance)[:, None]
+        """The shrunk Λ with each feature's total variance scaled to one, (p, K)."""
+        return self.shrunk_loadings / np.sqrt(self.total_variance)[:, None]
 
     @property
     def embedding_scale(self) -> np.ndarray:
         """The matrix that weights scores by the factors' strength, (K, K)."""
-        return linalg.root(self.standardised_loadings.T @ self.standardised_loadings)
+        loadings = self.standardised_loadings
+        grams = np.array([loadings[features].T @ loadings[features] for features in self.schema.spans])
+        weights = np.ones(len(grams))
+        if self.evens_modalities:
+            explained = np.einsum("mkl,kl->m", grams, self.factor_covariance) + LEAST_EXPLAINED
+            weights = explained.mean() / explained
+        return linalg.root(np.tensordot(weights, grams, axes=1))
+
+    def scores(self, posterior: Posterior) -> np.ndarray:
+        """Give the scores that users read, (cells, K)."""
+        scores = np.ascontiguousarray(posterior.scores[:, : self.n_factors])
+        return scores if self.calibration is None else self.calibration.scores(scores, posterior.problem.observed)
+
+    def variances(self, posterior: Posterior) -> np.ndarray:
+        """Give the variances of those."""
+        if self.calibration is None:
+            return posterior.variances(self.n_factors)
+        return self.calibration.variances(posterior)
 
     @property
     def has_donors(self) -> bool:

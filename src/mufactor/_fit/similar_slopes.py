@@ -71,6 +71,14 @@ class SimilarEquations:
         stop = self.features.stop
         return [slice(first, min(first + size, stop)) for first in range(self.features.start, stop, size)]
 
+    def variances(self, directions: np.ndarray) -> np.ndarray:
+        """Find the sampling variances of `slopes @ directions` from the typical equations, (n, directions)."""
+        return (1 / self._typical_curvature(np.s_[:])).T @ (self.axes.T @ directions[self.is_free]) ** 2
+
+    def _typical_curvature(self, columns: slice) -> np.ndarray:
+        """Along each of the `axes`, (d, n)."""
+        return self.within_shares * self.scale[columns] + (1 - self.within_shares) * self.weight[columns]
+
     def solve(self, features: slice, current: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Give some features' new slopes, (n, c + L)."""
         columns = slice(features.start - self.features.start, features.stop - self.features.start)
@@ -85,7 +93,7 @@ class SimilarEquations:
             gradient -= covariance @ slopes * precision
 
         damped_gram = self.gram + np.diag(self.damping)
-        typical_curvature = self.within_shares * scale + (1 - self.within_shares) * weight
+        typical_curvature = self._typical_curvature(columns)
         direction = np.zeros_like(slopes)
         last_size = np.full(len(scale), np.inf)
         enough = 0.0

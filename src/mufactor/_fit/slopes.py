@@ -7,6 +7,7 @@ import numpy as np
 from .._model.structure import Structure
 from .._posterior.donors import DonorPosterior
 from .._util import linalg, parallel
+from .priors import COEFFICIENT_SD
 from .similar_slopes import SimilarEquations, are_similar
 from .step_length import safe_share
 from .summaries import Summaries, WithinSums
@@ -40,6 +41,27 @@ def slope_change(structure: Structure, summaries: Summaries, ridge: np.ndarray) 
         largest_change = np.abs(summaries.extremes @ change.T).max(axis=0)
         change *= safe_share(largest_change * problem.has_curved_link)[:, None]
     return change
+
+
+def loading_variances(structure: Structure, summaries: Summaries, axes: np.ndarray) -> np.ndarray:
+    """Find the sampling variances of `loadings @ axes` as if the scores were known, (p, axes)."""
+    donors = summaries.donors
+    n_design = len(structure.latent_columns)
+    directions = np.pad(axes, ((n_design, 0), (0, 0)))
+    # Rounding can leave a rare count's equations indefinite.
+    ridge = np.eye(len(directions)) / COEFFICIENT_SD**2
+    variances = []
+    for index, modality in enumerate(donors.problem.modalities):
+        within = summaries.within[index]
+        channel = donors.evidence.channel_of_modality[index]
+        mask = structure.slope_mask[modality.features]
+        if within.gram_scale is not None and (mask == mask[0]).all():
+            similar = SimilarEquations(donors, within, channel, modality.features, is_free=mask[0])
+            variances.append(similar.variances(directions))
+            continue
+        system = _NormalEquations(donors, within, channel, modality.features, ridge, structure.held_slopes)
+        variances += [system.variances(piece, directions, structure.slope_mask[piece]) for piece in system.pieces()]
+    return np.clip(np.vstack(variances), 1e-12, COEFFICIENT_SD**2)
 
 
 class _NormalEquations:
@@ -88,19 +110,34 @@ class _NormalEquations:
             gram = within.gram + self.pair_moments @ pair_precision[:, :1] / scale[0]
             damping = _restrict(gram, mask[:1])
             return (linalg.unpack(linalg.invert(gram)[0])[0] @ (right * mask.T / scale + damping * current.T)).T
-        gram = self.pair_moments @ pair_precision + self.ridge
-        gram += within.gram[:, columns] if within.gram_scale is None else within.gram * within.gram_scale[columns]
-        if within.tilt is not None:
-            # The samples' regressors are `means + tilt`.
-            ones = offsets.whiten(np.ones_like(response))
-            partner = self.means.T @ ones + tilt * ones.sum(axis=0) / 2
-            rows, others = linalg.triangle(len(tilt))
-            gram += tilt[rows] * partner[others] + partner[rows] * tilt[others]
+        gram = self._gram(features)
         if self.is_held.any():
             right -= linalg.times_packed(gram, (current * self.is_held).T)
             mask = mask & ~self.is_held
         damping = _restrict(gram, mask)
         return np.where(self.is_held, current, linalg.solve_packed(gram, right * mask.T + damping * current.T).T)
+
+    def variances(self, features: slice, directions: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Find the sampling variances of `slopes @ directions`, (features, directions)."""
+        gram = self._gram(features)
+        _restrict(gram, mask)
+        forms = linalg.outer(directions.T) * linalg.multiplicity(len(directions))
+        return linalg.invert(gram)[0].T @ forms
+
+    def _gram(self, features: slice) -> np.ndarray:
+        """Form each feature's packed equations."""
+        within = self.within
+        columns = slice(features.start - self.features.start, features.stop - self.features.start)
+        gram = self.pair_moments @ self.donors.pair_precision[:, features] + self.ridge
+        gram += within.gram[:, columns] if within.gram_scale is None else within.gram * within.gram_scale[columns]
+        if within.tilt is not None:
+            # The samples' regressors are `means + tilt`.
+            tilt = within.tilt[columns].T
+            ones = self.donors.offsets.of_features(features).whiten(np.ones((len(self.means), tilt.shape[1])))
+            partner = self.means.T @ ones + tilt * ones.sum(axis=0) / 2
+            rows, others = linalg.triangle(len(tilt))
+            gram += tilt[rows] * partner[others] + partner[rows] * tilt[others]
+        return gram
 
 
 def _restrict(gram: np.ndarray, mask: np.ndarray) -> np.ndarray:

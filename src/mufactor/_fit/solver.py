@@ -36,8 +36,13 @@ class Solution(NamedTuple):
     objectives: list[float]
     """The penalised objective at the start and after each step."""
     log_likelihood: float
-    weight: np.ndarray
-    """Each feature's weights, summed over cells."""
+    summaries: Summaries
+    """From the last pass. The state may since have changed its basis."""
+
+    @property
+    def weight(self) -> np.ndarray:
+        """Each feature's weights, summed over cells."""
+        return self.summaries.donors.evidence.weight.sum(axis=0)
 
 
 class _Point(NamedTuple):
@@ -94,7 +99,7 @@ def solve(
         converged=bool(converged),
         objectives=list(climb.objective - remaining),
         log_likelihood=float(summaries.objective),
-        weight=summaries.donors.evidence.weight.sum(axis=0),
+        summaries=summaries,
     )
 
 

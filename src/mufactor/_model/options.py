@@ -15,7 +15,7 @@ from .families import Likelihood, simple_families
 from .gene_sets import FeatureName, as_sets, plain_name
 
 NOISE_MODELS = ("feature", "modality", "shared")
-ROTATIONS = ("varimax", "sparse", "promax", None)
+ROTATIONS = ("sparse", "varimax", "promax", None)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Options:
     nonnegative: bool = False
     residual_links: Any = None
     noise: str = "feature"
-    rotation: str | None = "varimax"
+    rotation: str | None = "sparse"
     moderate: bool | float = True
     tol: float | None = None
     max_iter: int = 1000

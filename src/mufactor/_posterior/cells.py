@@ -46,6 +46,8 @@ class Posterior:
     shared: SharedError
     weight: np.ndarray
     """Each sample's summed weights, (samples, p)."""
+    misfit: np.ndarray
+    """Each cell's mean squared residual over ψ, (cells, modalities). It is zero unless the family is Gaussian."""
     known_covariance: np.ndarray | None = None
     """What effects that were taken as known add to each group's covariance, (groups, L, L)."""
     own_variance: np.ndarray | None = None
@@ -67,16 +69,19 @@ class Posterior:
 
     def variances(self, n_factors: int) -> np.ndarray:
         """Find the marginal variances of the first latent columns, (cells, factors)."""
+        return self.own_variances(n_factors) + self.shared_variances(n_factors)
+
+    def own_variances(self, n_factors: int) -> np.ndarray:
+        """Find the part of those that would remain if the samples' effects were known."""
         if self.own_variance is not None:
-            own_variance = self.own_variance[:, :n_factors]
-        else:
-            own_variance = self.own_covariance[:, np.diag(linalg.positions(n_factors))]
-            if self.own_index is not None:
-                own_variance = own_variance[self.own_index]
+            return self.own_variance[:, :n_factors].astype(float)
+        variances = self.own_covariance[:, np.diag(linalg.positions(n_factors))].astype(float)
+        return variances if self.own_index is None else variances[self.own_index]
+
+    def shared_variances(self, n_factors: int) -> np.ndarray:
+        """Find the part that the cells of a sample share."""
         of_groups = np.einsum("gkk->gk", self.shared_covariances.of_groups)[:, :n_factors]
-        variance = of_groups[self.shared.coupling.group_of_cell]
-        variance += own_variance
-        return variance
+        return of_groups[self.shared.coupling.group_of_cell]
 
     def donor_means(self) -> tuple[np.ndarray, np.ndarray]:
         """Find the posterior mean (donors, L) and covariance (donors, L, L) of each donor's mean score."""
@@ -91,8 +96,17 @@ class Posterior:
         mean = mean_by(hierarchy.donor_of_cell, self.scores, hierarchy.n_donors)
         return mean, covariance
 
-    def draw_errors(self, n_draws: int, n_factors: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw the scores' errors jointly for all cells, (draws, cells, factors)."""
+    def draw_errors(
+        self, n_draws: int, n_factors: int, rng: np.random.Generator, variances: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Draw the scores' errors jointly for all cells, (draws, cells, factors).
+
+        The cells' own errors are scaled so that the whole has these `variances`, if any are given.
+        """
+        scales = np.ones((len(self.scores), 1))
+        if variances is not None:
+            own_variances = np.maximum(variances - self.shared_variances(n_factors), 0)
+            scales = np.sqrt(own_variances / self.own_variances(n_factors))
         of_groups = self.shared.draw(n_draws, rng)[:, :, :n_factors]
         errors = of_groups[:, self.shared.coupling.group_of_cell]
         n_packed = n_factors * (n_factors + 1) // 2
@@ -100,7 +114,7 @@ class Posterior:
             rows = cells if self.own_index is None else self.own_index[cells]
             covariance = linalg.unpack(self.own_covariance[rows, :n_packed].T).astype(float)
             normal = rng.standard_normal((len(covariance), n_factors, n_draws))
-            errors[:, cells] += (np.linalg.cholesky(covariance) @ normal).transpose(2, 0, 1)
+            errors[:, cells] += scales[cells] * (np.linalg.cholesky(covariance) @ normal).transpose(2, 0, 1)
         return errors
 
     def total(self, work: Callable[[list[Prediction]], Any], cells: np.ndarray | None = None) -> Any:

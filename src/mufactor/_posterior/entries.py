@@ -12,7 +12,8 @@ from .._util.memory import require_memory
 from .cells import Posterior
 from .prediction import Prediction
 
-Compute: TypeAlias = Callable[[Prediction], Sequence[np.ndarray]]
+Compute: TypeAlias = Callable[[list[Prediction], int], Sequence[np.ndarray]]
+"""Takes a tile's predictions and a modality's place among them."""
 
 BYTES_PER_ENTRY = 32
 
@@ -27,11 +28,11 @@ def gather(posterior: Posterior, features: np.ndarray, compute: Compute) -> np.n
 def _of_tile(features: np.ndarray, compute: Compute, predictions: list[Prediction]) -> list[np.ndarray]:
     pieces = []
     places = []
-    for prediction in predictions:
+    for index, prediction in enumerate(predictions):
         span = prediction.modality.features
         wanted = np.flatnonzero((features >= span.start) & (features < span.stop))
         if len(wanted):
-            arrays = np.stack(compute(prediction))
+            arrays = np.stack(compute(predictions, index))
             pieces.append(arrays[:, :, features[wanted] - span.start])
             places.append(wanted)
     as_asked = np.argsort(np.concatenate(places))

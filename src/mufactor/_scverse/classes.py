@@ -48,7 +48,8 @@ def read_measurements(
     cells: ScoredCells, batches: pd.DataFrame, sample_key: str | None
 ) -> tuple[Measurements, Annotations]:
     """Read the scores as unbiased measurements, with their labels. `sample_key` may be one of the `batches`."""
-    fit, (scores, variances, observed), hierarchy, covariates = cells
+    fit, results, hierarchy, covariates = cells
+    scores, variances, observed = results.uncalibrated(fit)
     effects = fit.effects
     factors = np.s_[: fit.n_factors]
     sample = effects.match(hierarchy)[1][hierarchy.sample_of_cell]

@@ -53,7 +53,7 @@ class FittedData:
             posterior = infer(stored.fit, observations, start=scores)
         except ValueError as error:
             raise self._stale(str(error).rstrip(".")) from error
-        errors = np.abs(posterior.scores[:, : stored.fit.n_factors] - scores) / np.sqrt(stored.variances[rows])
+        errors = np.abs(stored.fit.scores(posterior) - scores) / np.sqrt(stored.variances[rows])
         # Other families' scores are iterated, so they repeat only to within the fit's tolerance.
         if errors.max() > 0.01 if posterior.problem.is_exact else errors.mean() > 0.05:
             raise self._stale("the data no longer give the stored scores, as after normalising or scaling")

@@ -262,7 +262,7 @@ def _has_fitted_scores(reference: Stored, query: Container, posterior: Posterior
     if not (has_scores and cells.is_unique and query.cells.isin(cells).all()):
         return False
     stored = read_obsm(reference.container, reference.keys.scores)[cells.get_indexer(query.cells)]
-    shifts = posterior.scores[:, : stored.shape[1]] - stored
+    shifts = reference.fit.scores(posterior) - stored
     # Unrelated cells would be twice the prior's variance apart.
     return bool(np.mean(shifts**2) < 1 and np.abs(shifts.mean(axis=0)).max(initial=0) < LARGEST_MEAN_SHIFT)
 

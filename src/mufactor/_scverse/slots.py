@@ -29,8 +29,13 @@ class CellResults(NamedTuple):
 
     @classmethod
     def of(cls, fit: FitResult, posterior: Posterior) -> CellResults:
-        scores = np.ascontiguousarray(posterior.scores[:, : fit.n_factors])
-        return cls(scores, posterior.variances(fit.n_factors), posterior.problem.observed)
+        return cls(fit.scores(posterior), fit.variances(posterior), posterior.problem.observed)
+
+    def uncalibrated(self, fit: FitResult) -> CellResults:
+        """Give the model's own results, for methods that undo its shrinkage."""
+        if fit.calibration is None:
+            return self
+        return CellResults(*fit.calibration.undo(*self), self.observed)
 
 
 def feature_slots(keys: Keys, fit: FitResult) -> dict[str, np.ndarray]:
@@ -46,6 +51,8 @@ def feature_slots(keys: Keys, fit: FitResult) -> dict[str, np.ndarray]:
         keys.used: over_inputs.used,
         keys.index: np.arange(len(fit.features.input_names)),
     }
+    if fit.sign_probabilities is not None:
+        slots[keys.sign_probability] = over_inputs.probabilities(fit.sign_probabilities)
     if fit.donor_factor_names:
         slots[keys.donor_loadings] = over_inputs.effects(estimates.donor_loadings)
     if fit.has_samples:

@@ -107,14 +107,14 @@ class FittedUnits:
         sample_totals = fit.effects.offsets[place_in_fit] * samples.sizes[:, None]
         return sum_by(unit_of_sample, sample_totals, len(self.units)) / self.units.sizes[:, None]
 
-    def own_variance(self) -> np.ndarray:
-        """Find each unit's mean posterior variance, less what a sample's cells typically share, (units, factors)."""
+    def own_variance(self, variances: np.ndarray) -> np.ndarray:
+        """Average the cells' `variances` by unit, less what a sample's cells typically share, (units, factors)."""
         fit = self.stored.fit
         effects = fit.effects
         shared_in_groups = np.einsum("gkk->gk", effects.group_covariance)[:, : fit.n_factors]
         shared_in_samples = mean_by(effects.sample_of_group, shared_in_groups, len(effects.sample_sizes))
         typically_shared = effects.sample_sizes @ shared_in_samples / fit.n_cells
-        total = mean_by(self.units.of_cell, self.stored.variances, len(self.units))
+        total = mean_by(self.units.of_cell, variances, len(self.units))
         return np.maximum(total - typically_shared, 0)
 
     @property

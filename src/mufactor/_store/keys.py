@@ -78,6 +78,7 @@ class Keys:
         self.fingerprint = f"{key}_fingerprint"
         # varm
         self.loadings = f"{key}_loadings"
+        self.sign_probability = f"{key}_sign_probability"
         self.donor_effects = f"{key}_donor_effects"
         self.donor_loadings = f"{key}_donor_loadings"
         # var
@@ -96,7 +97,8 @@ class Keys:
         }
 
     def of_some_fits(self) -> Slots:
-        return {"obsm": [self.size_factors], "varm": [self.donor_loadings], "var": [self.sample_var]}
+        varm = [self.sign_probability, self.donor_loadings]
+        return {"obsm": [self.size_factors], "varm": varm, "var": [self.sample_var]}
 
     def beside_scores(self) -> list[str]:
         """Name the entries of `obsm` that are no embedding."""

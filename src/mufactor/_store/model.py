@@ -17,12 +17,12 @@ from .._model.levels import DONOR, SAMPLE, Level
 from .._model.parameters import Parameters
 from .._model.structure import Structure
 from .._posterior.effects import Effects
-from .._posterior.imputation import Transfer
 from .._prepare.layout import Layout
 from .._prepare.schema import ModalitySchema, Schema
 from .._prepare.size_factors import METHODS, Depth
 from .._prepare.twins import Twins
 from .._util.formula import Encoder
+from .calibration import read_calibration, read_transfer, write_calibration, write_transfer
 from .fields import Fields, numbered, text_array
 from .options import options_from_json, options_to_json
 
@@ -55,12 +55,11 @@ def write_model(fit: FitResult) -> dict[str, Any]:
             "modalities_of_group": effects.modalities_of_group,
             "group_covariance": effects.group_covariance,
         },
-        "imputation": {
-            "score_shift": fit.transfer.shift,
-            "extra_variance": fit.transfer.extra_variance,
-            "count_level": fit.transfer.level,
-            "fitting_variance": fit.transfer.fitting_variance,
-        },
+        "shrunk_loadings": fit.shrunk_loadings,
+        **({} if fit.sign_probabilities is None else {"sign_probabilities": fit.sign_probabilities}),
+        **({} if fit.calibration is None else {"calibration": write_calibration(fit.calibration)}),
+        "imputation": write_transfer(fit.transfer),
+        "evens_modalities": fit.evens_modalities,
         "variance": {"terms": text_array(fit.term_names), "parts": fit.variance_parts, "mean_weight": fit.mean_weight},
         **write_marks(fit),
         "solver": {
@@ -95,20 +94,20 @@ def read_model(model: Fields) -> FitResult:
         df=model.array("degrees_of_freedom", "p"),
         offset_variances=np.reshape(offset_variances, (len(levels), n_features)),
     )
-    imputation = model.group("imputation")
+    calibration = None
+    if "calibration" in model:
+        calibration = read_calibration(model.group("calibration"), parameters, layout.structure)
     variance = model.group("variance")
     solver = model.group("solver")
     return FitResult(
         options=options_from_json(model.text("options")),
         layout=layout,
         parameters=parameters,
+        shrunk_loadings=model.array("shrunk_loadings", "p K"),
+        sign_probabilities=model.array("sign_probabilities", "p K") if "sign_probabilities" in model else None,
         effects=_read_effects(model.group("posterior"), levels),
-        transfer=Transfer(
-            shift=imputation.array("score_shift", "M * *"),
-            extra_variance=imputation.array("extra_variance", "p"),
-            level=imputation.array("count_level", "p"),
-            fitting_variance=imputation.array("fitting_variance", "p"),
-        ),
+        calibration=calibration,
+        transfer=read_transfer(model.group("imputation")),
         is_exact=solver.flag("is_exact"),
         converged=solver.flag("converged"),
         objectives=solver.array("objectives", "*"),
@@ -117,6 +116,7 @@ def read_model(model: Fields) -> FitResult:
         mean_weight=variance.array("mean_weight", "p"),
         term_names=variance.array("terms", "*", "text").tolist(),
         variance_parts=variance.array("parts", "p *"),
+        evens_modalities=model.flag("evens_modalities"),
         supported=model.array("supported", "K", "flag") if "supported" in model else None,
         rare=model.array("rare", "K", "flag") if "rare" in model else None,
     )

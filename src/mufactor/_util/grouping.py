@@ -75,6 +75,13 @@ def each_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
         yield group, order[run]
 
 
+def each_pattern(observed: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | slice]]:
+    """Yield each distinct row of flags, and where it occurs."""
+    patterns = cross(*observed.T)
+    for pattern, rows in each_group(patterns.of_row):
+        yield observed[patterns.first_row[pattern]], rows
+
+
 def runs(groups: np.ndarray) -> Iterator[tuple[int, slice]]:
     """Yield each group of a sorted array, and where it stands."""
     starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()

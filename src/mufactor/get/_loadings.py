@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+from numbers import Real
+
 import numpy as np
 import pandas as pd
+from sklearn.utils import check_scalar
 
 from .._fit.estimates import Estimates
 from .._scverse.container import Data
@@ -13,6 +16,7 @@ def loadings(
     modality: str | None = None,
     *,
     standardized: bool = True,
+    min_probability: float | None = None,
     donor_factors: bool = False,
     gene_symbols: str | None = None,
     key: str = "factor",
@@ -28,6 +32,9 @@ def loadings(
     standardized
         Whether to divide by each feature's standard deviation, so that features can be compared and ranked.
         Otherwise they are in the data's units, as in `varm`.
+    min_probability
+        Set to zero the loadings whose sign is less sure than this. With 0.95, those that remain are each factor's
+        list of features.
     donor_factors
         Whether to get the loadings of the donor factors instead.
     gene_symbols
@@ -46,6 +53,13 @@ def loadings(
     stored = Stored(data, key)
     estimates = Estimates(stored.fit)
     values = estimates.donor_loadings if donor_factors else estimates.loadings
+    if min_probability is not None:
+        check_scalar(min_probability, "min_probability", Real, min_val=0, max_val=1)
+        if donor_factors:
+            raise ValueError("Donor factors have no sign probabilities. Leave out `min_probability`.")
+        if stored.fit.sign_probabilities is None:
+            raise ValueError("A fit from version 0.1 has no sign probabilities. Fit again for `min_probability`.")
+        values = np.where(stored.fit.sign_probabilities >= min_probability, values, 0)
     reported = stored.fit.schema.reported
     values = reported.effects(values)
     if standardized:

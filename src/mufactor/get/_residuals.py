@@ -68,7 +68,8 @@ def residuals(
     return pd.DataFrame(values, stored.cells, labels)
 
 
-def _compute(kind: str, seed: int, prediction: Prediction) -> list[np.ndarray]:
+def _compute(kind: str, seed: int, predictions: list[Prediction], index: int) -> list[np.ndarray]:
+    prediction = predictions[index]
     if kind == "quantile":
         return [prediction.residuals(seed)]
     fitted, _ = prediction.expected(left_out=True)

@@ -17,8 +17,8 @@ def score_draws(
 ) -> np.ndarray:
     """Draw the scores of all cells jointly from their posterior, as draws × cells × factors.
 
-    The cells of a donor share part of their error, and the draws keep that. They are conditional on the fitted
-    loadings. To carry the scores' uncertainty into another analysis, run it on each draw and pool the results, as in
+    The cells of a donor share part of their error, and the draws keep that. They have the stored
+    variances. To carry the scores' uncertainty into another analysis, run it on each draw and pool the results, as in
     the example and in :doc:`/testing`.
 
     Parameters
@@ -60,6 +60,6 @@ def score_draws(
     )
     # Reusing the fitted donor effects would treat them as known, and lose the error that a donor's cells share.
     posterior = infer(stored.fit, FittedData(stored).observations, reuse=False, start=scores)
-    draws = posterior.draw_errors(n_draws, scores.shape[1], np.random.default_rng(rng))
+    draws = posterior.draw_errors(n_draws, scores.shape[1], np.random.default_rng(rng), stored.variances)
     draws += scores
     return draws

@@ -127,7 +127,9 @@ def associate(
     scores = found.scores(stored.projections)
     usable = scores.counts.max(axis=1) >= max(min_cells, 1)
     # Cells without a group have the code -1, and their spread isn't needed.
-    spread = spread_within(stored.scores, found.own_variance(), found.units, found.groups.codes.astype(np.intp) + 1)
+    cells = stored.cell_results.uncalibrated(stored.fit)
+    own_variance = found.own_variance(cells.variances)
+    spread = spread_within(cells.scores, own_variance, found.units, found.groups.codes.astype(np.intp) + 1)
     tests = FactorTests.plan(fit, design, usable, None if groupby is None else found.groups, spread[1:], how)
     offsets = found.offsets() if groupby is None else None
     table, overall = tests.run(scores.values(), offsets)

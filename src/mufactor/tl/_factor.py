@@ -39,7 +39,7 @@ def factor(
     residual_links: Iterable[tuple[str, str]] | None = None,
     gene_symbols: str | None = None,
     noise: str = "feature",
-    rotation: str | None = "varimax",
+    rotation: str | None = "sparse",
     moderate: bool | float = True,
     tol: float | None = None,
     max_iter: int = 1000,
@@ -104,7 +104,8 @@ def factor(
     noise
         Whether each `"feature"` or each `"modality"` has its own ψ, or one is `"shared"`.
     rotation
-        `"varimax"`; `"sparse"` or `"promax"`, which let factors correlate; or `None` for principal axes.
+        `"sparse"` for correlated factors with the simplest loadings, `"varimax"` for uncorrelated ones, `"promax"`, or
+        `None` for principal axes.
     moderate
         Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood.
     tol, max_iter, check_values, progress

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._posterior.entries import gather
-from .._posterior.imputation import Corrected
+from .._posterior.imputation.corrected import Corrector
+from .._posterior.imputation.entries import impute_entries
 from .._scverse.container import Data
 from .._scverse.fitted_data import FittedData
 from .._scverse.stored import Stored
@@ -24,7 +24,7 @@ def impute(
 ) -> AnnData:
     """Predict the values of a modality that were not observed: in cells that lack it, and scattered NaN.
 
-    For cells that lack the modality, the prediction is calibrated on cells that have it: see :doc:`/new_data`.
+    The model's prediction is checked and improved on the cells that have the modality: see :doc:`/new_data`.
 
     Parameters
     ----------
@@ -63,7 +63,8 @@ def impute(
         modality = named.modalities[named.modality_index(modality)]
     chosen, labels = stored.fit.schema.reported.choose(named, modality, features)
     posterior = FittedData(stored).posterior()
-    mean, variance, values = gather(posterior, chosen.originals, Corrected(stored.fit.transfer, posterior))
+    corrector = Corrector(posterior, stored.fit.transfer, stored.fit.calibration, stored.fit.shrunk_loadings)
+    mean, variance, values = impute_entries(posterior, corrector, chosen.originals)
     imputed = np.isnan(values)
     if keep_observed:
         mean = np.where(imputed, mean, values)

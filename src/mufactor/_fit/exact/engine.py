@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._data.source import Block
 from ..._model.families import Slopes
 from ..._model.parameters import Parameters
-from ..._model.problem import KnownEffects, Modality, Problem
+from ..._model.problem import KnownEffects, Problem
 from ..._model.structure import Structure
 from ..._posterior.cells import Posterior
 from ..._posterior.donors import DonorPosterior
 from ..._posterior.shared_error import SharedError
 from ..._util import linalg
-from ..._util.grouping import each_group
 from ..summaries import Summaries, WithinSums
 from ..update import Step
-from .group_posterior import GroupPosterior, times_each
+from .group_posterior import GroupPosterior
 from .groups import Groups
-from .scatter import Scatter, project
+from .scatter import Scatter
+from .scores import score_cells
 from .start import Seeds, gaussian_start
 
 PRECISION_RANGE = 0.001, 0.03
@@ -116,22 +115,16 @@ class ExactEngine:
         groups = self.groups
         parameters = state.parameters
         fit = GroupPosterior(problem, groups, parameters)
-        # What a cell's score adds to its own projection is the same throughout its group.
-        group_scores = fit.mean + fit.donors.location[groups.sample] + groups.design @ parameters.latent_coefficients.T
-        group_scores -= times_each(fit.coupling.covariance, groups.means @ fit.weights)
-        design_weights = (fit.design_weights @ fit.covariance + parameters.latent_coefficients.T)[:, groups.varying]
-        work = partial(
-            _block_scores, problem.modalities, fit.weights, design_weights, fit.covariance, group_scores, groups.pattern
-        )
-        pieces = problem.blocks.total(work, groups.of_cell, groups.design_deviations)
+        scores, misfit = score_cells(problem, groups, fit)
         return Posterior(
             problem,
             parameters,
-            scores=problem.blocks.per_cell(pieces, problem.n_cells),
+            scores=scores,
             own_covariance=linalg.pack(fit.covariance).T,
             own_index=problem.patterns[1],
             shared=SharedError(fit.donors, fit.coupling),
             weight=fit.donors.evidence.weight,
+            misfit=misfit,
         )
 
     def _residual_squares(self, slopes: np.ndarray, cross: np.ndarray, channel_grams: np.ndarray) -> np.ndarray:
@@ -150,23 +143,3 @@ def _slopes_of_means(groups: Groups, donors: DonorPosterior) -> Slopes:
     of_observed = np.einsum("sp,sp->p", observed, groups.inverse_size)
     of_expected = np.einsum("sp,sp->p", expected, groups.inverse_size)
     return Slopes(half_psi * (of_observed - of_expected), half_psi * of_expected)
-
-
-def _block_scores(
-    modalities: list[Modality],
-    weights: np.ndarray,
-    design_weights: np.ndarray,
-    covariance: np.ndarray,
-    group_scores: np.ndarray,
-    pattern_of_group: np.ndarray,
-    block: Block,
-    groups: np.ndarray,
-    design: np.ndarray,
-) -> list[np.ndarray]:
-    scores = project(modalities, weights, block, len(groups))
-    for pattern, cells in each_group(pattern_of_group[groups]):
-        scores[cells] = scores[cells] @ covariance[pattern]
-        if design.size:
-            scores[cells] += design[cells] @ design_weights[pattern]
-    scores += group_scores[groups]
-    return [scores]

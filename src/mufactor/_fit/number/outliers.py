@@ -31,5 +31,4 @@ def rejoin(problem: Problem, whole: Engine, part: Engine, kept: np.ndarray, solu
     scores = known.location[problem.hierarchy.sample_of_cell]
     scores[kept] = posterior.scores
     state, summaries = whole.summarise(whole.settle(whole.resume(posterior.parameters, scores, known)))
-    weight = summaries.donors.evidence.weight.sum(axis=0)
-    return solution._replace(state=state, log_likelihood=float(summaries.objective), weight=weight)
+    return solution._replace(state=state, log_likelihood=float(summaries.objective), summaries=summaries)

@@ -23,6 +23,7 @@ class LastSums(NamedTuple):
     covariances: list[np.ndarray]
     """Packed, or only their diagonals."""
     projections: list[np.ndarray]
+    misfit: list[np.ndarray]
     by_sample: ByGroup
     """As in `PassSums`."""
     precision: ByGroup
@@ -56,6 +57,7 @@ class LastPass:
         deviations = np.empty_like(cells.deviations)
         covariances = np.empty((n_cells, n_packed if self.keeps_covariances else size), dtype)
         projections = np.zeros((n_cells, len(products), self.weighted_loadings.shape[1]), np.float32)
+        misfit = np.zeros((n_cells, len(products)))
         by_sample = SampleSums(cell_pass, cells)
         precision = np.zeros((len(by_sample.samples), n_packed))
         of_bins = np.zeros((len(cell_pass.frames), n_packed))
@@ -63,7 +65,10 @@ class LastPass:
             means = cell_pass.eta(tile)
             sites, errors = self._full_errors(tile, means, frame, products)
             for index, (mean, of_modality) in enumerate(zip(means, sites, strict=True)):
-                projections[tile.places[tile.rows(index)], index] = self._project(tile, index, mean, of_modality)
+                places = tile.places[tile.rows(index)]
+                projections[places, index] = self._project(tile, index, mean, of_modality)
+                if cell_pass.terms[index].modality.family.is_conjugate:
+                    misfit[places, index] = _misfit(of_modality, cell_pass.terms[index].noise.dispersion)
             deviations[tile.places] = tile.cells.deviations + cell_pass.step(tile, sites, errors)
             covariances[tile.places] = errors.covariance[kept].T
             by_sample.add(tile, [(each.weight, each.gradient) for each in sites])
@@ -71,7 +76,8 @@ class LastPass:
             precision += sum_by(places, errors.precision.T, len(precision))
             of_bins[tile.bin] += errors.covariance.sum(axis=1)
         summed_precision = ByGroup(by_sample.samples, precision)
-        return LastSums([deviations], [covariances], [projections], by_sample.result(), summed_precision, of_bins)
+        per_cell_results = [deviations], [covariances], [projections], [misfit]
+        return LastSums(*per_cell_results, by_sample.result(), summed_precision, of_bins)
 
     def _full_errors(
         self, tile: Tile, means: list[np.ndarray], frame: FullFrame, products: list[np.ndarray]
@@ -91,3 +97,8 @@ class LastPass:
         eta -= tile.cells.log_size[rows, index, None].astype(mean.dtype)
         typical_weight = self.mean_weight[tile.cells.samples[rows], modality.features]
         return working_values(modality.family, eta, sites, typical_weight) @ self.weighted_loadings[modality.features]
+
+
+def _misfit(sites: Sites, psi: np.ndarray) -> np.ndarray:
+    """Average each cell's squared Gaussian residuals over ψ."""
+    return sites.gradient**2 @ psi / np.maximum(np.count_nonzero(sites.weight, axis=1), 1)

@@ -153,6 +153,7 @@ class Passes:
             own_index=None,
             shared=SharedError(donors, coupling),
             weight=donors.evidence.weight,
+            misfit=self.blocks.per_cell(sums.misfit, problem.n_cells),
             projected=Projected(feature_weight, self.blocks.per_cell(sums.projections, problem.n_cells)),
         )
         if keep_covariances:

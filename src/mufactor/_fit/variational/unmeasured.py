@@ -48,6 +48,7 @@ def with_unmeasured(posterior: Posterior, problem: Problem, is_left_out: np.ndar
         posterior,
         problem=problem,
         scores=widened(posterior.scores, expected),
+        misfit=widened(posterior.misfit, 0),
         shared=SharedError(donors, coupling),
         projected=posterior.projected._replace(values=widened(posterior.projected.values, 0)),
     )

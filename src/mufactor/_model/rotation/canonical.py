@@ -11,12 +11,22 @@ from .varimax import promax, varimax
 OBLIQUE_ROTATIONS = ("sparse", "promax")
 
 
-def canonical_basis(standardised: np.ndarray, structure: Structure, rotation: str | None, n_cells: int) -> np.ndarray:
-    """Find the basis (L, L), for `Parameters.change_basis`, from all latent columns' standardised loadings (p, L)."""
+def canonical_basis(
+    standardised: np.ndarray, structure: Structure, rotation: str | None, n_cells: int, signal: np.ndarray | None = None
+) -> np.ndarray:
+    """Find the basis (L, L), for `Parameters.change_basis`, from all latent columns' standardised loadings (p, L).
+
+    With `signal`, only those mixes of the free factors are rotated, and the rest follow as principal axes. Noise
+    differs from start to start, and would otherwise be mixed into every factor.
+    """
     free = structure.free
     donor_factors = structure.donor_factors
     basis = np.eye(standardised.shape[1])
-    basis[free, free] = _rotate(standardised[:, free], rotation, n_cells)
+    signal = basis[free, free] if signal is None else signal
+    strong, weak = np.hsplit(np.linalg.qr(signal, mode="complete")[0], [signal.shape[1]])
+    of_strong = strong @ _rotate(standardised[:, free] @ strong, rotation, n_cells)
+    of_weak = weak @ _rotate(standardised[:, free] @ weak, None, n_cells)
+    basis[free, free] = np.hstack([of_strong, of_weak])
     # Donor factors always stay uncorrelated.
     donor_rotation = None if rotation is None else "varimax"
     basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation, n_cells)

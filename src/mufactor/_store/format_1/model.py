@@ -48,6 +48,8 @@ def upgrade_model(model: Fields) -> dict[str, Any]:
         "design": design,
         "structure": structure,
         "loadings": parameters.array("loadings", "p L"),
+        "shrunk_loadings": parameters.array("loadings", "p L")[:, :n_factors],
+        "evens_modalities": False,
         "coefficients": parameters.array("coefficients", "p c"),
         "latent_coefficients": parameters.array("latent_coefficients", "L c"),
         "cell_covariance": parameters.array("cell_covariance", "L L"),

@@ -1,0 +1,113 @@
+"""From the end of the iteration to a result: fix the axes, score the cells, and allow for the fit's own errors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._model import variance
+from .._model.options import Options
+from .._model.parameters import Parameters
+from .._model.problem import Problem
+from .._model.rotation import OBLIQUE_ROTATIONS, canonical_basis
+from .._model.shrinkage import Shrunk
+from .._model.structure import Structure
+from .._posterior.calibration import Calibration
+from .._posterior.cells import Posterior
+from .._posterior.effects import Effects
+from .._posterior.imputation.corrected import Transfer
+from .._posterior.information import Information
+from .._prepare.layout import Layout
+from .collapse import with_scale_restored
+from .engine import Engine
+from .loadings import posterior_of_loadings
+from .number.rare import rare_factors
+from .number.support import Support
+from .programs import form_programs
+from .result import FitResult
+from .solver import Solution
+
+
+def finish(
+    engine: Engine,
+    problem: Problem,
+    layout: Layout,
+    options: Options,
+    solution: Solution,
+    kept: np.ndarray | slice = np.s_[:],
+) -> tuple[FitResult, Posterior]:
+    """Record the result. Only the `kept` cells have shaped the parameters."""
+    layout, solution = form_programs(engine, layout, options, solution)
+    structure = layout.structure
+    rotated = structure.without_rotation() if options.nonnegative else structure
+    mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
+    if options.moderate:
+        solution = with_scale_restored(engine, rotated, solution, mean_weight)
+
+    basis = _axes(problem, rotated, options, solution, mean_weight)
+    posterior = engine.posterior(engine.change_basis(solution.state, basis))
+    parameters = posterior.parameters
+    information = Information.of(problem, structure, parameters, mean_weight)
+    from_summaries = _basis_between(solution.summaries.donors.parameters.loadings, parameters.loadings)
+    shrunk = posterior_of_loadings(solution.summaries, from_summaries, information, bool(options.moderate))
+    calibration = Calibration.learn(posterior, information, kept) if options.moderate else None
+
+    are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)
+    term_names = variance.term_names(problem, structure, are_correlated)
+    fit = FitResult(
+        options=options,
+        layout=layout,
+        parameters=parameters,
+        shrunk_loadings=shrunk.mean,
+        sign_probabilities=shrunk.sign_probability,
+        effects=Effects.of(posterior),
+        calibration=calibration,
+        transfer=Transfer.measure(posterior, calibration, shrunk.mean),
+        is_exact=problem.is_exact,
+        converged=solution.converged,
+        objectives=np.array(solution.objectives),
+        log_likelihood=solution.log_likelihood,
+        n_parameters=structure.count_parameters(problem, len(layout.links)),
+        mean_weight=mean_weight,
+        term_names=term_names,
+        variance_parts=_variance_parts(problem, information, shrunk, mean_weight, term_names),
+        evens_modalities=True,
+        supported=Support(posterior.shared.donors, structure, mean_weight, float(options.moderate)).marks(),
+        rare=rare_factors(posterior.scores[kept, : structure.n_factors]),
+    )
+    return fit, posterior
+
+
+def _axes(
+    problem: Problem, structure: Structure, options: Options, solution: Solution, mean_weight: np.ndarray
+) -> np.ndarray:
+    """Find the basis (L, L) that the rotation asks for."""
+    unrotated: Parameters = solution.state.parameters
+    feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
+    signal = None
+    if options.rotation == "sparse" and structure.n_free > 1:
+        donors = solution.summaries.donors
+        support = Support(donors, structure, mean_weight, float(options.moderate))
+        free = np.arange(structure.n_factors)[structure.free]
+        supported = donors.parameters.loadings[:, free] @ support.root(free) @ support.of_free()
+        signal = _basis_between(unrotated.loadings[:, free], supported)
+    n_measured = int(problem.is_measured.sum())
+    return canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation, n_measured, signal)
+
+
+def _basis_between(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Find the mixes of some loadings that give others."""
+    return np.linalg.pinv(old.T @ old, hermitian=True) @ (old.T @ new)
+
+
+def _variance_parts(
+    problem: Problem, information: Information, shrunk: Shrunk, mean_weight: np.ndarray, term_names: list[str]
+) -> np.ndarray:
+    """Split each feature's variance. What the uncertain part of its loadings may explain counts as residual."""
+    structure = information.structure
+    parameters = information.parameters
+    loadings = np.hstack([shrunk.mean, parameters.loadings[:, structure.n_factors :]])
+    of_factors, of_terms = variance.components(problem, structure, replace(parameters, loadings=loadings), mean_weight)
+    of_terms["residual"] += shrunk.variance @ np.diag(information.spread)[: structure.n_factors]
+    return np.column_stack([of_factors, *(of_terms[name] for name in term_names)])

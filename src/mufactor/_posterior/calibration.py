@@ -1,0 +1,239 @@
+"""Makes scores and their variances honest where the model alone would overstate what it knows.
+
+Three things are allowed for: the errors of the fitted parameters; cells that are noisier than others, as shallow ones
+are after taking logs; and modalities that predict the scores less well than the model says. With more structure in the
+data than factors in the model, a factor that one modality defines picks up small loadings in the others, and would be
+extrapolated from those. So some cells that have more modalities are kept as *anchors*, to show what those add.
+
+V counts the latent columns that vary from cell to cell.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from .._model.structure import Structure
+from .._util.grouping import each_pattern
+from .._util.subsample import top_up
+from .cells import Posterior
+from .information import Information
+from .prediction import Prediction
+
+N_ANCHORS = 1000
+"""For each modality."""
+FEWEST_ANCHORS = 8
+SIGNIFICANT = 2
+"""In standard errors. A smaller departure from the model is ignored, and a larger one counts ever more fully."""
+
+
+class Anchors(NamedTuple):
+    """Fitted cells that have several modalities."""
+
+    observed: np.ndarray
+    """(anchors, modalities)."""
+    scores: np.ndarray
+    """Of the factors, (anchors, K)."""
+    gradients: np.ndarray
+    """Of each modality's log-likelihood at those scores, (anchors, modalities, V)."""
+
+    @staticmethod
+    def choose(observed: np.ndarray) -> np.ndarray:
+        """Pick evenly spaced cells."""
+        has_several = observed.sum(axis=1, keepdims=True) > 1
+        return top_up(np.arange(0), observed & has_several, N_ANCHORS, rng=None)
+
+    @classmethod
+    def of(cls, posterior: Posterior, structure: Structure, cells: np.ndarray) -> Anchors:
+        n_varying = structure.n_varying
+        observed = posterior.problem.observed[cells]
+        gradients = np.zeros((0, observed.shape[1], n_varying))
+        if len(cells):
+            work = partial(_gradients, posterior.parameters.loadings[:, :n_varying])
+            gradients = np.concatenate(posterior.total(work, cells))
+        scores = posterior.scores[cells, : structure.n_factors]
+        return cls(observed, scores.astype(np.float32), gradients.astype(np.float32))
+
+    def fuller_than(self, modalities: np.ndarray) -> np.ndarray:
+        """Find the anchors that have these modalities and more. Those with the most are taken, if they are enough."""
+        n_modalities = self.observed.sum(axis=1) * self.observed[:, modalities].all(axis=1)
+        for fewest in range(len(modalities), modalities.sum(), -1):
+            if np.count_nonzero(n_modalities >= fewest) >= FEWEST_ANCHORS:
+                return np.flatnonzero(n_modalities >= fewest)
+        return np.arange(0)
+
+
+class Correction(NamedTuple):
+    """For the K factors of cells with one set of modalities. Their scores become `intercept + scores @ slopes`."""
+
+    intercept: np.ndarray
+    slopes: np.ndarray
+    of_parameters: np.ndarray
+    """What the errors of the loadings and ψ add to the scores' covariance."""
+    excess: np.ndarray
+    """How far the anchors' errors exceed even that. It is indefinite."""
+    excess_noise: np.ndarray
+    """The errors' covariance times the relative standard error of a variance."""
+
+    def scores(self, scores: np.ndarray) -> np.ndarray:
+        return self.intercept + scores @ self.slopes
+
+    def added_variance_of(self, weights: np.ndarray) -> np.ndarray:
+        """Find what is added to the variance of `weights @ z`, for each row of `weights`."""
+        of_parameters = np.maximum((weights @ self.of_parameters * weights).sum(axis=1), 0)
+        excess = np.maximum((weights @ self.excess * weights).sum(axis=1), 1e-300)
+        standard_error = (weights @ self.excess_noise * weights).sum(axis=1)
+        return of_parameters + excess * _credible_share(np.minimum(standard_error, excess) / excess)
+
+    @property
+    def added_variance(self) -> np.ndarray:
+        """To that of each score."""
+        return self.added_variance_of(np.eye(len(self.slopes)))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Learnt from a fit's cells, and applied to any."""
+
+    information: Information
+    anchors: Anchors
+    typical_misfit: np.ndarray
+    """The mean of each modality's `Posterior.misfit`."""
+    misfit_weight: np.ndarray
+    """The share of each modality's spread in that which isn't chance. It is zero unless the family is Gaussian."""
+    _corrections: dict[bytes, Correction] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def learn(cls, posterior: Posterior, information: Information, cells: np.ndarray | slice) -> Calibration:
+        """Learn from some of a fit's cells."""
+        problem = posterior.problem
+        observed = np.zeros_like(problem.observed)
+        observed[cells] = problem.observed[cells]
+        typical_misfit = np.ones(len(problem.modalities))
+        misfit_weight = np.zeros(len(problem.modalities))
+        for index, modality in enumerate(problem.modalities):
+            misfit = posterior.misfit[observed[:, index], index]
+            if not misfit.any():
+                continue
+            typical_misfit[index] = misfit.mean()
+            n_values = problem.n_values[modality.features].sum() / np.count_nonzero(problem.observed[:, index])
+            n_absorbed = np.vdot(information.fitted[index], information.model_covariance(observed.any(axis=0)))
+            chance_variance = 2 / max(n_values - n_absorbed, 1)
+            found_variance = max(np.var(misfit / misfit.mean()), 1e-300)
+            misfit_weight[index] = max(1 - chance_variance / found_variance, 0)
+        anchors = Anchors.of(posterior, information.structure, Anchors.choose(observed))
+        return cls(information, anchors, typical_misfit, misfit_weight)
+
+    def scores(self, scores: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        """Calibrate the model's scores of the factors, (cells, K), for cells that have these modalities."""
+        if observed.all():
+            return scores
+        calibrated = scores.copy()
+        for modalities, cells in each_pattern(observed):
+            calibrated[cells] = self.correction(modalities).scores(scores[cells])
+        return calibrated
+
+    def variances(self, posterior: Posterior) -> np.ndarray:
+        """Find the calibrated variances of the factors, (cells, K)."""
+        factors = slice(self.information.structure.n_factors)
+        variances = posterior.own_variances(factors.stop)
+        for modalities, cells in each_pattern(posterior.problem.observed):
+            if self.misfit_weight[modalities].any():
+                extra_noise = (posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight
+                variances[cells] *= 1 + extra_noise[:, modalities] @ self._shares_of_noise(modalities)[:, factors]
+            variances[cells] += self.correction(modalities).added_variance
+        variances += posterior.shared_variances(factors.stop)
+        return variances
+
+    def undo(self, scores: np.ndarray, variances: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Take the factors' scores and variances, (cells, K), back to the model's. Each cell keeps its own noise."""
+        scores = scores.copy()
+        variances = variances.copy()
+        for modalities, cells in each_pattern(observed):
+            correction = self.correction(modalities)
+            variances[cells] -= correction.added_variance
+            if not modalities.all():
+                scores[cells] = (scores[cells] - correction.intercept) @ np.linalg.pinv(correction.slopes)
+        return scores, variances
+
+    def correction(self, modalities: np.ndarray) -> Correction:
+        key = modalities.tobytes()
+        if key not in self._corrections:
+            self._corrections[key] = self._find_correction(modalities)
+        return self._corrections[key]
+
+    def _find_correction(self, modalities: np.ndarray) -> Correction:
+        information = self.information
+        n_factors = information.structure.n_factors
+        factors = np.s_[:n_factors, :n_factors]
+        nothing = np.zeros((n_factors, n_factors))
+        correction = Correction(np.zeros(n_factors), np.eye(n_factors), nothing, nothing, nothing)
+        if not modalities.any():
+            return correction
+        honest = information.honest_covariance(modalities)[factors]
+        correction = correction._replace(of_parameters=honest - information.model_covariance(modalities)[factors])
+        rows = self.anchors.fuller_than(modalities)
+        if len(rows) == 0:
+            return correction
+
+        full_scores = self.anchors.scores[rows]
+        of_others = self.anchors.gradients[rows][:, ~modalities].sum(axis=1)
+        gains = of_others @ information.covariance_without_echo(modalities)[:, :n_factors]
+        intercept, slopes, n_spent = _regress(full_scores - gains, gains)
+        correction = correction._replace(intercept=intercept, slopes=correction.slopes + slopes)
+
+        # Other cells' errors are larger than those of the anchors that the slopes were fitted to.
+        errors = full_scores - correction.scores(full_scores - gains)
+        errors *= np.sqrt((len(rows) + n_spent) / (len(rows) - n_spent))
+        error_covariance = errors.T @ errors / len(rows)
+        of_anchors = information.honest_covariance(self.anchors.observed[rows].any(axis=0))[factors]
+        return correction._replace(
+            excess=of_anchors + error_covariance - honest, excess_noise=error_covariance * np.sqrt(2 / len(rows))
+        )
+
+    def _shares_of_noise(self, modalities: np.ndarray) -> np.ndarray:
+        """Find the share of each score's variance that each modality's noise causes, (modalities, V)."""
+        covariance = self.information.model_covariance(modalities)
+        of_noise = covariance @ self.information.fitted[modalities] @ covariance
+        return np.einsum("mkk->mk", of_noise) / np.diag(covariance)
+
+
+def _gradients(loadings: np.ndarray, predictions: list[Prediction]) -> list[np.ndarray]:
+    gradients = [each.sites.gradient @ loadings[each.modality.features] for each in predictions]
+    return [np.stack(gradients, axis=1)]
+
+
+def _regress(scores: np.ndarray, gains: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Predict what more modalities add to the scores, as far as that beats chance. Both are (anchors, K).
+
+    Each factor's own score comes first, as few anchors suffice for one slope. This gives the intercepts (K,), the
+    slopes (K, K), and the degrees of freedom that each factor has spent.
+    """
+    n_anchors, n_factors = scores.shape
+    centred = scores - scores.mean(axis=0)
+    squares = (centred**2).sum(axis=0) + 1e-12
+    own_slopes = (centred * gains).sum(axis=0) / squares
+    standard_errors = np.sqrt((gains - centred * own_slopes).var(axis=0) * n_anchors / (n_anchors - 2) / squares)
+    n_spent = _credible_share(SIGNIFICANT * standard_errors / (np.abs(own_slopes) + 1e-12))
+    slopes = np.vstack([np.zeros(n_factors), np.diag(own_slopes * n_spent)])
+
+    design = np.column_stack([np.ones(n_anchors), centred])
+    n_slopes = design.shape[1]
+    if n_anchors > 2 * n_slopes:
+        remaining = gains - design @ slopes
+        further = np.linalg.solve(design.T @ design + np.eye(n_slopes), design.T @ remaining)
+        explained = ((design @ further) ** 2).sum(axis=0) / n_slopes
+        unexplained = ((remaining - design @ further) ** 2).sum(axis=0) / (n_anchors - n_slopes)
+        by_chance = unexplained * (1 + SIGNIFICANT * np.sqrt(2 / n_slopes))
+        shares = _credible_share(np.sqrt(by_chance / (explained + 1e-300)))
+        slopes += shares * further
+        n_spent += shares * n_slopes
+    return slopes[0] - scores.mean(axis=0) @ slopes[1:], slopes[1:], n_spent
+
+
+def _credible_share(noise_ratio: np.ndarray) -> np.ndarray:
+    """Shrink an estimate as James and Stein do, given the ratio of its noise to itself."""
+    return 1 - np.minimum(noise_ratio, 1) ** 2
