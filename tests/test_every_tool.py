@@ -15,6 +15,8 @@ KINDS = {
     "samples": ({"samples_per_donor": 2, "missing": 0.3}, {"sample_key": "sample", "rotation": "promax"}),
     "covariates": ({"missing": 0.3}, {"covariates": {"adt": "~ depth"}, "latent_covariates": "~ age"}),
     "programs": ({}, {"n_factors": 1, "programs": {"a/$b": range(0, 32, 2)}, "residual_links": [(1, 9)]}),
+    "soft programs": ({}, {"n_factors": 1, "programs": {"first": range(0, 12, 2)}, "soft_programs": True}),
+    "non-negative": ({"missing": 0.3}, {"n_factors": 4, "nonnegative": True, "n_donor_factors": 1}),
     "donor factors": ({}, {"n_donor_factors": 1}),
     "counts": ({"likelihood": {"rna": "negative_binomial", "adt": "bernoulli"}, "mean_count": 1, "missing": 0.2}, {}),
     "robust": ({}, {"likelihood": {"rna": "student_t", "adt": mf.Censored(lower=-1.5)}}),

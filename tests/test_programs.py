@@ -165,6 +165,18 @@ class TestNonnegative:
             top = loadings.loc[correlations.idxmax()].nlargest(np.count_nonzero(of_genes)).index
             assert set(top) == set(adata.var_names[of_genes > 0])
 
+    def test_usage_is_zero_where_a_program_is_off_even_in_few_cells(self):
+        adata = cell_types_and_activity("gaussian")
+        is_first = adata.obsm["truth"][:, 0] == 1
+        adata = adata[is_first | (np.arange(N_CELLS) < 150)].copy()
+        fit(adata, 4, nonnegative=True)
+        usage = mf.get.usages(adata)[mf.get.loadings(adata)["g0"].idxmax()]
+        off, on = usage.groupby(adata.obsm["truth"][:, 0]).mean()
+        assert usage.min() == 0
+        assert off < 0.1 * on
+        with pytest.raises(ValueError, match="before you subset"):
+            mf.get.usages(adata[:100].copy())
+
     def test_intervals_cover_the_truth(self):
         rng = np.random.default_rng(0)
         loadings = rng.uniform(0.3, 0.7, (N_GENES, 3)) * (rng.random((N_GENES, 3)) < 0.25)

@@ -10,6 +10,7 @@ from ._programs import programs
 from ._residuals import residuals
 from ._score_draws import score_draws
 from ._scores import scores
+from ._usages import usages
 from ._variance_explained import variance_explained
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "residuals",
     "score_draws",
     "scores",
+    "usages",
     "variance_explained",
 ]
