@@ -71,6 +71,11 @@ class TestGeneSets:
         for program, loadings in mf.get.loadings(adata).loc[list(programs)].iterrows():
             assert set(loadings.index[loadings != 0]) == set(programs[program])
 
+    def test_silent_genes_do_not_outvote_those_that_respond(self):
+        adata = processes("gaussian", seed=4)
+        fit(adata, 3, programs={"first": genes(slice(6), slice(128, 150))})
+        assert agreement(adata, "first", 0) > 0.93
+
     def test_loadings_and_variance_go_to_the_program(self):
         adata = processes("gaussian")
         fit(adata, 3, programs={"first": genes(slice(8))})

@@ -21,6 +21,7 @@ from .slopes import slope_change
 from .solver import Solution, solve
 
 LEAST_AGREEMENT = 0.9
+"""A program that correlates less with its process has lost it."""
 
 
 def form_programs(engine: Engine, layout: Layout, options: Options, solution: Solution) -> tuple[Layout, Solution]:
@@ -33,10 +34,10 @@ def form_programs(engine: Engine, layout: Layout, options: Options, solution: So
         directions = process_directions(fit.standardised, listed)
         if options.soft_programs:
             fit = _soft(fit, directions, listed)
+        elif not options.moderate:
+            fit = _hard_at_maximum(fit, directions, layout.program_names)
         elif directions[:, layout.structure.free].any():
-            fit = (
-                _hard(fit, directions) if options.moderate else _hard_at_maximum(fit, directions, layout.program_names)
-            )
+            fit = _hard(fit, directions)
         listed_cubes = (listed * fit.standardised[:, : listed.shape[1]] ** 3).sum(axis=0)
         fit = fit.with_scores(np.diag(np.where(listed_cubes < 0, -1.0, 1.0)))
     return replace(layout, structure=fit.structure), fit.solution

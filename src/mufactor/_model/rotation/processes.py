@@ -41,7 +41,7 @@ def process_directions(loadings: np.ndarray, signs: np.ndarray) -> np.ndarray:
         inside = of_program != 0
         rows = np.column_stack([loadings[inside, program], free[inside]])
         communality = (rows**2).sum(axis=1)
-        votes = communality / (communality + HALF_VOTE) / n_sets[inside]
+        votes = communality**2 / (communality**2 + HALF_VOTE**2) / n_sets[inside]
         cosines = rows / np.sqrt(communality + 1e-300)[:, None]
 
         # Some mix of the factors always fits a few features, so a factor needs evidence of its own to take part.
