@@ -179,7 +179,8 @@ def _collinearity(checked: Checked) -> Finding:
         value=correlation.max(),
         size=MOST_CORRELATION,
         observation=f"The factors {checked.factor_listing(pair)} correlate at {correlation.max():.2f}.",
-        remedy="Merge such `programs`, or lower `n_factors`.",
+        remedy="Merge such `programs`, or lower `n_factors`. A free factor that follows a program holds the rest of "
+        "its process, which `soft_programs=True` gives to the program.",
         factors=tuple(pair),
     )
 
@@ -210,5 +211,8 @@ def _flatness(checked: Checked) -> Finding:
 def _free_error(checked: Checked) -> np.ndarray:
     """Find the free factors' error covariance relative to their variance. Its eigenvalues are `1 / (1 + strength)`."""
     free = checked.fit.structure.free
+    if checked.fit.options.nonnegative:
+        # The programs of all cell types sum to nearly a constant, so each is judged alone and no mix of them.
+        return np.diag(np.diag(error_covariance(checked)))
     whitening = np.linalg.inv(linalg.root(checked.fit.factor_covariance[free, free]))
     return whitening @ error_covariance(checked)[free, free] @ whitening
