@@ -50,7 +50,9 @@ def finish(
     parameters = posterior.parameters
     information = Information.of(problem, structure, parameters, mean_weight)
     from_summaries = _basis_between(solution.summaries.donors.parameters.loadings, parameters.loadings)
-    shrunk = posterior_of_loadings(solution.summaries, from_summaries, information, bool(options.moderate))
+    shrunk = posterior_of_loadings(
+        solution.summaries, from_summaries, information, bool(options.moderate), rotated.n_programs
+    )
     calibration = Calibration.learn(posterior, information, kept) if options.moderate else None
 
     are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)

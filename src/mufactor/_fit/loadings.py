@@ -20,7 +20,9 @@ from .summaries import Summaries
 PIECE_ENTRIES = 2**14
 
 
-def posterior_of_loadings(summaries: Summaries, basis: np.ndarray, information: Information, moderate: bool) -> Shrunk:
+def posterior_of_loadings(
+    summaries: Summaries, basis: np.ndarray, information: Information, moderate: bool, n_programs: int
+) -> Shrunk:
     """Summarise the factors' loadings, (p, K). `summaries` come from before the change to this `basis`."""
     problem = summaries.donors.problem
     structure = information.structure
@@ -49,6 +51,9 @@ def posterior_of_loadings(summaries: Summaries, basis: np.ndarray, information: 
         for columns in tiles(structure.n_factors, len(modality.scale), entries=PIECE_ENTRIES)
     ]
     parallel.total(shrink_piece, pieces, worthwhile=loadings.size > PIECE_ENTRIES)
+    # Programs have zeros of their own.
+    shrunk.mean[:, :n_programs] = loadings[:, :n_programs]
+    shrunk.variance[:, :n_programs] = 0
     return shrunk
 
 

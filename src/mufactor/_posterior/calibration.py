@@ -77,6 +77,8 @@ class Correction(NamedTuple):
     """How far the anchors' errors exceed even that. It is indefinite."""
     excess_noise: np.ndarray
     """The errors' covariance times the relative standard error of a variance."""
+    typical_misfit: np.ndarray
+    """Of each modality. Without others to pull the scores away, it is fitted more closely."""
 
     def scores(self, scores: np.ndarray) -> np.ndarray:
         return self.intercept + scores @ self.slopes
@@ -114,14 +116,13 @@ class Calibration:
         observed[cells] = problem.observed[cells]
         typical_misfit = np.ones(len(problem.modalities))
         misfit_weight = np.zeros(len(problem.modalities))
-        for index, modality in enumerate(problem.modalities):
+        for index in range(len(problem.modalities)):
             misfit = posterior.misfit[observed[:, index], index]
             if not misfit.any():
                 continue
             typical_misfit[index] = misfit.mean()
-            n_values = problem.n_values[modality.features].sum() / np.count_nonzero(problem.observed[:, index])
             n_absorbed = np.vdot(information.fitted[index], information.model_covariance(observed.any(axis=0)))
-            chance_variance = 2 / max(n_values - n_absorbed, 1)
+            chance_variance = 2 / max(information.n_values[index] - n_absorbed, 1)
             found_variance = max(np.var(misfit / misfit.mean()), 1e-300)
             misfit_weight[index] = max(1 - chance_variance / found_variance, 0)
         anchors = Anchors.of(posterior, information.structure, Anchors.choose(observed))
@@ -141,10 +142,11 @@ class Calibration:
         factors = slice(self.information.structure.n_factors)
         variances = posterior.own_variances(factors.stop)
         for modalities, cells in each_pattern(posterior.problem.observed):
+            correction = self.correction(modalities)
             if self.misfit_weight[modalities].any():
-                extra_noise = (posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight
-                variances[cells] *= 1 + extra_noise[:, modalities] @ self._shares_of_noise(modalities)[:, factors]
-            variances[cells] += self.correction(modalities).added_variance
+                extra_noise = (posterior.misfit[cells] / correction.typical_misfit - 1) * self.misfit_weight
+                variances[cells] *= self._scale_for(extra_noise[:, modalities], modalities)
+            variances[cells] += correction.added_variance
         variances += posterior.shared_variances(factors.stop)
         return variances
 
@@ -170,7 +172,7 @@ class Calibration:
         n_factors = information.structure.n_factors
         factors = np.s_[:n_factors, :n_factors]
         nothing = np.zeros((n_factors, n_factors))
-        correction = Correction(np.zeros(n_factors), np.eye(n_factors), nothing, nothing, nothing)
+        correction = Correction(np.zeros(n_factors), np.eye(n_factors), nothing, nothing, nothing, self.typical_misfit)
         if not modalities.any():
             return correction
         honest = information.honest_covariance(modalities)[factors]
@@ -185,20 +187,39 @@ class Calibration:
         intercept, slopes, n_spent = _regress(full_scores - gains, gains)
         correction = correction._replace(intercept=intercept, slopes=correction.slopes + slopes)
 
-        # Other cells' errors are larger than those of the anchors that the slopes were fitted to.
+        # Other cells' errors are larger than those of the anchors that the slopes and the loadings were fitted to.
         errors = full_scores - correction.scores(full_scores - gains)
         errors *= np.sqrt((len(rows) + n_spent) / (len(rows) - n_spent))
+        leverage = n_factors / information.n_within[~modalities].max()
+        errors /= max(1 - leverage, 0.5)
         error_covariance = errors.T @ errors / len(rows)
         of_anchors = information.honest_covariance(self.anchors.observed[rows].any(axis=0))[factors]
         return correction._replace(
-            excess=of_anchors + error_covariance - honest, excess_noise=error_covariance * np.sqrt(2 / len(rows))
+            excess=of_anchors + error_covariance - honest,
+            excess_noise=error_covariance * np.sqrt(2 / len(rows)),
+            typical_misfit=self._misfit_with_only(modalities, self.anchors.gradients[rows]),
         )
 
-    def _shares_of_noise(self, modalities: np.ndarray) -> np.ndarray:
-        """Find the share of each score's variance that each modality's noise causes, (modalities, V)."""
+    def _misfit_with_only(self, modalities: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Find the typical misfit once scores have given up what the other modalities' `gradients` did to them."""
+        information = self.information
+        gains = gradients[:, ~modalities].sum(axis=1) @ information.model_covariance(modalities)
+        of_slope = 2 * np.einsum("amv,av->m", gradients, gains)
+        of_curvature = np.einsum("mvw,vw->m", information.fitted, gains.T @ gains)
+        change = (of_slope + of_curvature) / len(gains) / information.n_values
+        return np.maximum(self.typical_misfit + change, self.typical_misfit / 2)
+
+    def _scale_for(self, extra_noise: np.ndarray, modalities: np.ndarray) -> np.ndarray:
+        """Find the factor on each cell's variances, (cells, K), from its noise beyond the typical in these modalities.
+
+        Less noise reduces only the part of the error that noise causes. More raises all of it, since the signal of a
+        noisy cell is weaker too.
+        """
+        n_factors = self.information.structure.n_factors
         covariance = self.information.model_covariance(modalities)
-        of_noise = covariance @ self.information.fitted[modalities] @ covariance
-        return np.einsum("mkk->mk", of_noise) / np.diag(covariance)
+        of_noise = np.einsum("mkk->mk", covariance @ self.information.fitted[modalities] @ covariance) + 1e-300
+        shares = np.vstack([of_noise / np.diag(covariance), of_noise / of_noise.sum(axis=0)])[:, :n_factors]
+        return 1 + np.hstack([np.minimum(extra_noise, 0), np.maximum(extra_noise, 0)]) @ shares
 
 
 def _gradients(loadings: np.ndarray, predictions: list[Prediction]) -> list[np.ndarray]:

@@ -28,8 +28,10 @@ class Information:
 
     fitted: np.ndarray
     """`Λ' W Λ` of each modality, (modalities, V, V)."""
-    spurious: np.ndarray
-    """Each modality's γ."""
+    n_values: np.ndarray
+    """How many of each modality's features a cell has on average."""
+    n_within: np.ndarray
+    """Each modality's cells, less one for each sample."""
     steadiness: np.ndarray
     """The share of each modality's information that isn't owed to a chance underestimate of ψ."""
     parameters: Parameters
@@ -39,7 +41,8 @@ class Information:
     def of(cls, problem: Problem, structure: Structure, parameters: Parameters, mean_weight: np.ndarray) -> Information:
         loadings = parameters.loadings[:, : structure.n_varying]
         fitted = []
-        spurious = []
+        n_values = []
+        n_within = []
         steadiness = []
         for modality, has_modality in zip(problem.modalities, problem.observed.T, strict=True):
             features = modality.features
@@ -47,13 +50,16 @@ class Information:
             fitted.append((loadings[features].T * weight) @ loadings[features])
 
             n_samples = len(problem.hierarchy.samples_with(has_modality))
-            n_within = max(np.count_nonzero(has_modality) - n_samples, 1)
-            spurious.append(len(weight) / n_within)
+            n_cells = np.count_nonzero(has_modality)
+            n_within.append(max(n_cells - n_samples, 1))
+            n_values.append(problem.n_values[features].sum() / n_cells)
 
             n_sharing_psi = np.bincount(structure.noise_groups)[structure.noise_groups[features.start]]
-            df_of_psi = max((n_within - structure.n_factors) * n_sharing_psi, FEWEST_DF)
+            df_of_psi = max((n_within[-1] - structure.n_factors) * n_sharing_psi, FEWEST_DF)
             steadiness.append(1 - 2 / df_of_psi if problem.has_variance[features.start] else 1.0)
-        return cls(np.array(fitted), np.array(spurious), np.array(steadiness), parameters, structure)
+        return cls(
+            np.array(fitted), np.array(n_values), np.array(n_within), np.array(steadiness), parameters, structure
+        )
 
     @cached_property
     def prior_precision(self) -> np.ndarray:
@@ -99,7 +105,7 @@ class Information:
         root = linalg.root(self.spread[free, free])
         strengths, axes = np.linalg.eigh(root @ information[free, free] @ root)
         strengths = np.maximum(strengths, 1e-12)
-        kept_shares = reduce(strengths, self.spurious[modalities].sum()) / strengths
+        kept_shares = reduce(strengths, (self.n_values / self.n_within)[modalities].sum()) / strengths
         directions = root @ axes
         weakening = np.eye(len(information))
         weakening[free, free] = directions * np.sqrt(kept_shares) @ np.linalg.inv(directions)

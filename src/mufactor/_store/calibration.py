@@ -15,7 +15,8 @@ from .fields import Fields
 def write_calibration(calibration: Calibration) -> dict[str, Any]:
     return {
         "information": calibration.information.fitted,
-        "spurious_information": calibration.information.spurious,
+        "values_per_cell": calibration.information.n_values,
+        "cells_within_samples": calibration.information.n_within,
         "steadiness": calibration.information.steadiness,
         "typical_misfit": calibration.typical_misfit,
         "misfit_weight": calibration.misfit_weight,
@@ -30,7 +31,8 @@ def read_calibration(stored: Fields, parameters: Parameters, structure: Structur
     return Calibration(
         information=Information(
             fitted=stored.array("information", f"M {n_varying} {n_varying}"),
-            spurious=stored.array("spurious_information", "M", least=0),
+            n_values=stored.array("values_per_cell", "M", least=0),
+            n_within=stored.array("cells_within_samples", "M", "whole", least=1),
             steadiness=stored.array("steadiness", "M", least=0),
             parameters=parameters,
             structure=structure,
