@@ -213,6 +213,10 @@ class TestNumbersAndLabels:
             fit(adata, covariates=covariates)
         assert "factor" not in adata.uns
 
+    def test_consecutive_codes_are_refused_wherever_they_start(self):
+        with pytest.raises(ValueError, match=r"C\(plate\)"):
+            fit(cells(plate=[101.0, 102.0, 103.0, 104.0]), covariates="~ plate")
+
     def test_scattered_codes_of_a_modality_that_some_cells_lack_are_refused(self):
         mdata = mf.datasets.simulate(N_CELLS, {"rna": 16, "adt": 8}, n_factors=2, missing=0.3)
         mdata["adt"].obs["run"] = np.resize([2101, 2107, 2203], mdata["adt"].n_obs)

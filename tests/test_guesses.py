@@ -74,6 +74,8 @@ class TestFamily:
             (lambda x, rng: counts(x, rng, mean=2e4), "negative_binomial"),
             (lambda x, rng: with_strays(counts(x, rng), 0.5, 0.005, rng), "negative_binomial"),
             (lambda x, rng: np.vstack([0 * x, levels(2 + 0.6 * x, 1, 6)]), "gaussian"),
+            (lambda x, rng: np.log1p(3000 * counts(x, rng, mean=0.8)), "gaussian"),
+            (lambda x, rng: 1 + (x > 0), "gaussian"),
             (lambda x, rng: x > 0, "bernoulli"),
         ],
     )
@@ -88,6 +90,9 @@ class TestFamily:
             (lambda x, rng: levels(4 + 3 * x, 0, 10), "stop at 10"),
             (lambda x, rng: 1 + counts(x, rng), "too few of them are zero"),
             (lambda x, rng: np.rint(100 + 15 * x), "symmetrically"),
+            (lambda x, rng: levels(np.linspace(8, 40, 30) * (1 + 0.5 * x), 0, 999), "symmetrically"),
+            (lambda x, rng: with_strays(25 + x, 0, 0.2, rng), "has 0 in many features"),
+            (lambda x, rng: with_strays(x, -999, 0.1, rng), "has -999 in many features"),
             (lambda x, rng: np.rint(1e9 * np.exp(x)), "too large"),
             (lambda x, rng: 1e4 * np.exp(x), "too skewed"),
             (lambda x, rng: with_strays(counts(x, rng), 1.5, 0.2, rng), "are fractions"),
@@ -100,6 +105,34 @@ class TestFamily:
         with pytest.raises(ValueError, match=f"{cause}.*likelihood="):
             mf.FactorModel(1).fit(values)
         assert screened(values, "gaussian")[0].likelihood == "gaussian"
+
+    @pytest.mark.parametrize("n_rows", [12, 30, 60])
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda x: levels(3 + 1.4 * x, 1, 5),
+            lambda x: levels(0.6 + 1.3 * x, 0, 3),
+            lambda x: levels(4 + 3 * x, 0, 10),
+            lambda x: levels(50 + 20 * x, 0, 100),
+            lambda x: np.rint(np.logspace(2, 4, x.shape[1]) * (1 + 0.15 * x)),
+        ],
+    )
+    def test_a_small_table_of_other_whole_numbers_is_no_counts(self, make, n_rows, rng):
+        for _ in range(5):
+            values = make(one_factor(rng, n_rows, 12)[0])
+            try:
+                outcome = screened(values)[0].likelihood
+            except ValueError as error:
+                outcome = str(error)
+            assert outcome == "gaussian" or "likelihood='gaussian'" in outcome
+
+    @pytest.mark.parametrize("mean_count", [0.5, 3, 500])
+    def test_a_small_table_of_counts_is_fitted(self, mean_count):
+        mdata = mf.datasets.simulate(
+            120, {"rna": 12}, n_factors=2, likelihood="negative_binomial", mean_count=mean_count
+        )
+        for rows in np.split(np.arange(120), [12, 24, 54]):
+            assert screened(mdata["rna"].X[rows])[0].likelihood == "negative_binomial"
 
     def test_copy_numbers_keep_their_general_factor(self, rng):
         normal, score = one_factor(rng)
@@ -168,6 +201,21 @@ class TestMissing:
         values[:20] = 0
         for store in STORAGES:
             np.testing.assert_array_equal(screened(store(values))[1], np.arange(400) >= 20)
+
+    @pytest.mark.parametrize("store", STORAGES)
+    def test_one_empty_row_of_deep_pseudobulk(self, store, rng):
+        normal = one_factor(rng, 30, 200)[0]
+        with_rare = counts(normal, rng, mean=np.logspace(0, 4, 200))
+        deep = counts(normal, rng, mean=500)
+        for values in (with_rare, deep):
+            assert screened(store(standardised(np.log1p(values))))[1].all()
+            values[7] = 0
+            np.testing.assert_array_equal(screened(store(np.log2(values + 0.5)))[1], np.arange(30) != 7)
+        np.testing.assert_array_equal(screened(store(standardised(np.log1p(with_rare))))[1], np.arange(30) != 7)
+        # Without other zeros, nothing tells it from a specimen with little material.
+        with pytest.raises(ValueError, match=r"position 7.*NaN.*size_factor_key=False"):
+            screened(store(standardised(np.log1p(deep))))
+        assert screened(store(standardised(np.log1p(deep))), size_factors=False)[1].all()
 
     def test_many_rows_of_zeros_among_centred_values_are_ambiguous(self, rng):
         values = one_factor(rng)[0]
@@ -314,6 +362,40 @@ class TestTwins:
         np.testing.assert_allclose(expected[:, -1], 5 - 2 * expected[:, 0], atol=1e-2)
         covariance = model.get_covariance()
         np.testing.assert_allclose(covariance[-1], -2 * covariance[0], rtol=1e-3)
+
+    @pytest.mark.parametrize("store", STORAGES)
+    def test_their_gaps_may_differ(self, store, rng):
+        values = two_factors(rng)[0]
+        tidy = with_strays(values, np.nan, 0.1, rng)
+        twins = with_strays(5 - 2 * values[:, [0, 1, 1]], np.nan, 0.3, rng)
+        model = mf.FactorModel(2)
+        scores = model.fit_transform(store(np.hstack([twins, tidy])))
+        np.testing.assert_allclose(scores, mf.FactorModel(2).fit_transform(tidy), atol=1e-3)
+        np.testing.assert_allclose(model.components_[:, :3], -2 * model.components_[:, [3, 4, 4]], rtol=1e-5)
+        np.testing.assert_allclose(model.mean_[:3], 5 - 2 * model.mean_[[3, 4, 4]], rtol=1e-5)
+
+    def test_their_modalities_may_have_other_cells(self, rng):
+        table = pd.DataFrame(two_factors(rng)[0]).add_prefix("g").rename(index=str)
+        first, second = table.iloc[30:, :10], table.iloc[:-60, 10:]
+        twin = 3 * table["g0"].iloc[:-60]
+        tidy = MuData({"a": AnnData(first), "b": AnnData(second)})
+        mdata = MuData({"a": AnnData(first), "b": AnnData(second.assign(twin=twin))})
+        for data in (tidy, mdata):
+            mf.tl.factor(data, 2)
+        np.testing.assert_allclose(mdata.obsm["X_factor"], tidy.obsm["X_factor"], atol=1e-6)
+        imputed = mf.tl.impute(mdata, "b")[table.index, "twin"]
+        np.testing.assert_allclose(imputed.X[:, 0], 3 * table["g0"], atol=1e-4)
+        np.testing.assert_array_equal(imputed.layers["imputed"][:, 0], np.arange(300) >= 240)
+
+        panels = MuData({"a": AnnData(table.iloc[100:, :15]), "b": AnnData(table.iloc[:180, 5:].add_suffix("b"))})
+        with pytest.raises(ValueError, match=r"10 features of modality 'b'.*values of their own.*mask_var"):
+            mf.tl.factor(panels, 2)
+
+    def test_close_features_with_gaps_are_no_twins(self, rng):
+        values = two_factors(rng)[0]
+        values[:, 1] = values[:, 0] + 0.05 * values[:, 0].std() * rng.normal(size=300)
+        for other in (values, values + 1e4 * (np.arange(300) < 40)[:, None]):
+            assert len(screened(with_strays(other, np.nan, 0.2, rng))[0].fitted) == 20
 
     def test_a_program_may_name_one(self, rng):
         table = pd.DataFrame(two_factors(rng)[0]).add_prefix("g")

@@ -46,6 +46,25 @@ def test_padding_is_refused(prepare, n_features, n_unmeasured):
         mf.FactorModel(2).fit(joined.X, groups=DONORS)
 
 
+@pytest.mark.parametrize("prepare", [np.asarray, np.log1p, lambda values: scaled(np.log1p(values))])
+@pytest.mark.parametrize("cohort", [np.s_[:100], np.s_[130:217], np.s_[-170:]])
+@pytest.mark.parametrize("donors", [None, np.arange(360) % 6])
+def test_a_cohort_of_consecutive_cells_needs_no_donors(prepare, cohort, donors):
+    values = counts()
+    values[cohort, :20] = 0
+    with pytest.raises(ValueError, match=r"^20 features.*check_values=False"):
+        mf.FactorModel(2).fit(prepare(values), groups=donors)
+
+
+@pytest.mark.parametrize("donors", [None, DONORS])
+@pytest.mark.parametrize("n_unmeasured", [1, 2])
+def test_a_small_panel_may_be_padded_too(donors, n_unmeasured):
+    values = counts(8, ratio=10)
+    values[IN_COHORT, :n_unmeasured] = 0
+    with pytest.raises(ValueError, match=f"^{n_unmeasured} features"):
+        mf.FactorModel(2).fit(values, groups=donors)
+
+
 def test_nan_in_place_of_padding_gives_the_true_scores():
     values = np.log1p(counts())
     values[IN_COHORT, :30] = np.nan
@@ -100,10 +119,11 @@ def copy_numbers():
     "make",
     [sex_genes, a_type_that_donors_lack, lines_with_their_own_markers, two_tissues, shallow_donors, copy_numbers],
 )
-def test_real_zeros_are_fitted(make):
+@pytest.mark.parametrize("donors", [None, DONORS])
+def test_real_zeros_are_fitted(make, donors):
     values = make()
     checked, unchecked = (
-        mf.FactorModel(2, likelihood="gaussian", check_values=check).fit_transform(values, groups=DONORS)
+        mf.FactorModel(2, likelihood="gaussian", check_values=check).fit_transform(values, groups=donors)
         for check in (True, False)
     )
     np.testing.assert_array_equal(checked, unchecked)

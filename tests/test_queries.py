@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scanpy as sc
 from scipy import sparse
+from sklearn.model_selection import KFold, LeaveOneOut
 
 import mufactor as mf
 from mufactor._data.inputs import align
@@ -150,6 +151,61 @@ def test_an_outlier_of_the_reference_projects():
     query.X = query.X + 0.01
     with pytest.raises(ValueError, match="far outside"):
         mf.tl.project(query, adata)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda counts: prepared(counts, "none", "none").X, "whole numbers"),
+        (lambda counts: prepared(counts, target_sum=8000).X, "sum to 8000"),
+        (lambda counts: prepared(counts, base=2).X, "base 2"),
+        (lambda counts: scaled(prepared(counts)).X, "scaled on its own"),
+        (lambda counts: 100 * prepared(counts).X, "far outside"),
+    ],
+)
+def test_the_estimator_refuses_the_same(counts, reference, make, cause):
+    query = make(treated(counts))
+    donors = treated(counts).obs["donor"].to_numpy()
+    for model in (mf.FactorModel(3).fit(reference.X), mf.get.model(reference)):
+        for method in (model.transform, model.score_variances, model.score):
+            with pytest.raises(ValueError, match=f"{cause}.*check_values=False"):
+                method(query, groups=donors)
+        assert model.set_params(check_values=False).transform(query, groups=donors).shape == (len(donors), 3)
+
+
+def test_the_estimator_takes_its_own_cells_and_held_out_ones(reference):
+    values = mf.datasets.simulate(3000, {"rna": 30}, n_factors=3)["rna"].X
+    values[0] += np.random.default_rng(0).normal(0, 8, 30) * values.std(axis=0)
+    model = mf.FactorModel(3)
+    scores = model.fit_transform(values)
+    np.testing.assert_allclose(model.transform(values[:1]), scores[:1], atol=1e-3)
+    with pytest.raises(ValueError, match="far outside"):
+        model.transform(values[:1] + 0.01)
+
+    for X, folds in ((reference.X, KFold(3)), (scaled(reference).X, KFold(3)), (values[1:9], LeaveOneOut())):
+        checked, unchecked = (
+            [mf.FactorModel(3, check_values=check).fit(X[fit]).transform(X[held]) for fit, held in folds.split(X)]
+            for check in (True, False)
+        )
+        np.testing.assert_array_equal(np.vstack(checked), np.vstack(unchecked))
+
+
+def test_dense_logs_to_another_base_are_refused():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(200, 2))
+    loadings = np.vstack([np.ones(40), rng.normal(size=40)])
+    values = np.linspace(4, 12, 40) + scores @ loadings + rng.normal(size=(200, 40))
+    model = mf.FactorModel(2).fit(values[:100])
+    with pytest.raises(ValueError, match=r"0\.(69|7|68|71) times the fitted means"):
+        model.transform(values[100:] * np.log(2))
+    shifts = model.transform(values[100:] - 3) - model.transform(values[100:])
+    assert np.linalg.norm(shifts, axis=1) == pytest.approx(3, rel=0.2)
+
+
+def test_a_binarised_query_is_refused(counts):
+    model = mf.FactorModel(1).fit(counts.X[:200, :30])
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        model.transform(counts.X[200:, :30] > 0)
 
 
 def test_a_query_without_nan_is_not_summed_by_feature(monkeypatch, counts):

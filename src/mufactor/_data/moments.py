@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.grouping import ByGroup, tiles
+from .._util.grouping import ByGroup, sum_by, tiles
+from .._util.subsample import pick
 from . import kernels, matrices
 from .blocks import Blocks
 from .source import Block, Source
@@ -17,6 +18,10 @@ SKETCH_WIDTH = 8
 """How many random combinations of its values stand for a feature."""
 PROBED_FEATURES = 16
 """These rule out most cells as empty before their whole rows are compared."""
+MOST_RUNS = 32
+SHORTEST_RUN = 4
+MOST_RUN_CELLS = 2048
+"""Runs of consecutive cells are summed over no more than these."""
 NEARLY_WHOLE = 0.95
 """Of the values that aren't zero. The other ones are strays, as where a few were imputed."""
 
@@ -151,10 +156,12 @@ def _survey(empty_row: np.ndarray | None, block: Block, cells: np.ndarray) -> Su
 
     lowest = ranges.minimum if empty_row is None else empty_row
     all_lowest = np.arange(0)
-    if isinstance(matrix, np.ndarray) and lowest.any():
-        is_above = (matrix[:, :PROBED_FEATURES] > lowest[:PROBED_FEATURES]).any(axis=1)
+    # Scaled values have no zeros, even in a sparse matrix.
+    if lowest.any() and (isinstance(matrix, np.ndarray) or values.size > len(cells) * len(lowest) / 2):
+        is_above = (matrices.to_dense(matrix[:, :PROBED_FEATURES]) > lowest[:PROBED_FEATURES]).any(axis=1)
         suspects = np.flatnonzero(~is_above & ~all_nan)
-        is_lowest = (matrix[suspects] == lowest) | np.isnan(matrix[suspects])
+        suspected = matrices.to_dense(matrix[suspects])
+        is_lowest = (suspected == lowest) | np.isnan(suspected)
         all_lowest = suspects[is_lowest.all(axis=1)]
     return Survey(
         ranges, all_nan=[cells[all_nan]], all_zero=[cells[all_zero]], all_lowest=[(cells[all_lowest], lowest)]
@@ -237,6 +244,9 @@ class _SpreadSums(NamedTuple):
     """Of the values above their feature's origin, (samples, features)."""
     n_values: ByGroup
     """(samples, features), or (samples, 1) if no value is NaN."""
+    run_excess: ByGroup
+    run_n_values: ByGroup
+    """The same for runs."""
     squared_excess: np.ndarray
     """(features,)."""
     sketch: np.ndarray
@@ -245,8 +255,24 @@ class _SpreadSums(NamedTuple):
     """Of those random numbers alone, (features, 8), or (1, 8) if no value is NaN."""
 
 
+class GroupSums(NamedTuple):
+    """Each feature's sums in some groups of cells, (groups, features)."""
+
+    of_cell: np.ndarray
+    """Each cell's group, or -1."""
+    excess: np.ndarray
+    """Of the values above the feature's minimum."""
+    n_values: np.ndarray
+
+    def merged(self, merged_group: np.ndarray) -> GroupSums:
+        """Join samples into their donors, say."""
+        n_merged = merged_group.max() + 1
+        excess = sum_by(merged_group, self.excess, n_merged)
+        return GroupSums(merged_group[self.of_cell], excess, sum_by(merged_group, self.n_values, n_merged))
+
+
 class Spread:
-    """Each feature's moments, overall and by sample, and a random sketch in which duplicates coincide."""
+    """Each feature's moments, overall, by sample and by run, and a random sketch in which duplicates coincide."""
 
     def __init__(self, source: Source, ranges: Ranges, sample_of_cell: np.ndarray) -> None:
         # Summing from the minimum keeps the precision of features with a large mean.
@@ -254,13 +280,13 @@ class Spread:
         cells = np.flatnonzero(source.rows >= 0)
         has_nan = ranges.count.min() < len(cells)
         noise = np.random.default_rng(0).standard_normal((len(source.rows), SKETCH_WIDTH), dtype=np.float32)
+        run_of_cell = _runs(source.rows, ranges)
         work = partial(_spread_sums, self._origin, has_nan)
-        sums: _SpreadSums = Blocks([source], cells).total(work, sample_of_cell, noise)
+        sums: _SpreadSums = Blocks([source], cells).total(work, sample_of_cell, run_of_cell, noise)
 
-        n_samples = sample_of_cell.max() + 1
-        self.sample_excess = sums.excess.full(n_samples)
-        """Each sample's sum of values above the minimum, (samples, features)."""
-        self.sample_count = np.broadcast_to(sums.n_values.full(n_samples), self.sample_excess.shape)
+        self.samples = _group_sums(sample_of_cell, sums.excess, sums.n_values)
+        self.runs = _group_sums(run_of_cell, sums.run_excess, sums.run_n_values)
+        """Stretches of the matrix's rows, such as joined cohorts fill. There are none if no minimum is tied."""
         self.count = np.maximum(ranges.count, 1)
         self._squared_excess = sums.squared_excess
         self._sketch = sums.sketch
@@ -268,7 +294,7 @@ class Spread:
 
     @cached_property
     def _mean_excess(self) -> np.ndarray:
-        return self.sample_excess.sum(axis=0) / self.count
+        return self.samples.excess.sum(axis=0) / self.count
 
     @property
     def mean(self) -> np.ndarray:
@@ -281,13 +307,13 @@ class Spread:
     @cached_property
     def within_variance(self) -> np.ndarray:
         """Around the samples' means."""
-        between = (self.sample_excess**2 / np.maximum(self.sample_count, 1)).sum(axis=0)
+        between = (self.samples.excess**2 / np.maximum(self.samples.n_values, 1)).sum(axis=0)
         return np.maximum(self._squared_excess - between, 0) / self.count
 
     @property
     def n_repeats(self) -> np.ndarray:
         """How many values follow another of the same sample."""
-        return self.count - np.maximum(np.count_nonzero(self.sample_count, axis=0), 1)
+        return self.count - np.maximum(np.count_nonzero(self.samples.n_values, axis=0), 1)
 
     @property
     def sketch(self) -> np.ndarray:
@@ -297,13 +323,29 @@ class Spread:
         return centred / sd[:, None]
 
 
+def _runs(rows: np.ndarray, ranges: Ranges) -> np.ndarray:
+    """Cut some evenly spaced cells into runs, in the order of their rows. The other cells get -1."""
+    cells = np.flatnonzero(rows >= 0)
+    n_runs = min(len(cells) // SHORTEST_RUN, MOST_RUNS)
+    run_of_cell = np.full(len(rows), -1)
+    if n_runs > 1 and ranges.at_minimum.max() >= len(cells) // n_runs:
+        chosen = pick(cells[np.argsort(rows[cells], kind="stable")], MOST_RUN_CELLS, rng=None)
+        run_of_cell[chosen] = np.arange(len(chosen)) * n_runs // len(chosen)
+    return run_of_cell
+
+
+def _group_sums(of_cell: np.ndarray, excess: ByGroup, n_values: ByGroup) -> GroupSums:
+    n_groups = of_cell.max() + 1
+    full_excess = excess.full(n_groups)
+    return GroupSums(of_cell, full_excess, np.broadcast_to(n_values.full(n_groups), full_excess.shape))
+
+
 def _spread_sums(
-    origin: np.ndarray, has_nan: bool, block: Block, samples: np.ndarray, noise: np.ndarray
+    origin: np.ndarray, has_nan: bool, block: Block, samples: np.ndarray, runs: np.ndarray, noise: np.ndarray
 ) -> _SpreadSums:
     matrix = block[0].matrix
     noise = noise.astype(np.float64)
-    _, sample_sizes = np.unique(samples, return_counts=True)
-    n_values = sample_sizes[:, None]
+    gaps = None
     noise_of_gaps = np.zeros((1, SKETCH_WIDTH))
     if has_nan:
         # A gap is filled with the origin, which adds no excess. What it adds to the other sums is taken off.
@@ -311,14 +353,32 @@ def _spread_sums(
         is_gap = np.isnan(values)
         gaps = matrices.with_values(matrix, is_gap.astype(np.float32))
         matrix = matrices.with_values(matrix, np.where(is_gap, matrices.by_entry(matrix, origin, axis=1), values))
-        _, n_gaps, _ = matrices.centred_sums(gaps, samples, center=np.zeros_like(origin))
-        n_values = n_values - n_gaps
         noise_of_gaps = matrices.transposed_times(gaps, noise)
-    present, excess, squared_excess = matrices.centred_sums(matrix, samples, center=origin)
+    excess, n_values, squared_excess = _sums_by_group(matrix, gaps, samples, origin)
+    run_excess, run_n_values, _ = _sums_by_group(matrix, gaps, runs, origin)
     return _SpreadSums(
-        excess=ByGroup(present, excess),
-        n_values=ByGroup(present, n_values),
+        excess=excess,
+        n_values=n_values,
+        run_excess=run_excess,
+        run_n_values=run_n_values,
         squared_excess=squared_excess,
         sketch=matrices.transposed_times(matrix, noise) - origin[:, None] * noise_of_gaps,
         noise=noise.sum(axis=0) - noise_of_gaps,
     )
+
+
+def _sums_by_group(
+    matrix: matrices.Matrix, gaps: matrices.Matrix | None, groups: np.ndarray, origin: np.ndarray
+) -> tuple[ByGroup, ByGroup, np.ndarray]:
+    """Sum the excess and count the values in each group but -1, and sum the squared excess over those."""
+    rows = np.flatnonzero(groups >= 0)
+    if len(rows) == 0:
+        no_excess = ByGroup(rows, np.zeros((0, len(origin))))
+        no_values = ByGroup(rows, np.zeros((0, 1 if gaps is None else len(origin))))
+        return no_excess, no_values, np.zeros(len(origin))
+    present, excess, squared_excess = matrices.centred_sums(matrices.take_rows(matrix, rows), groups[rows], origin)
+    n_values = np.bincount(groups[rows])[present, None]
+    if gaps is not None:
+        _, n_gaps, _ = matrices.centred_sums(matrices.take_rows(gaps, rows), groups[rows], np.zeros_like(origin))
+        n_values = n_values - n_gaps
+    return ByGroup(present, excess), ByGroup(present, n_values), squared_excess

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data.inputs import Aligned
-from .._data.moments import Ranges, Survey, count_above, survey
+from .._data.moments import Ranges, Survey, count_above, dense_rows, survey
 from .._util.messages import listing
+from .._util.subsample import pick
 from .size_factors import FEWEST_COUNTS
 
 MOSTLY_DETECTED = 0.8
@@ -34,6 +35,16 @@ NEAR_FEATURES = 2
 NEAR_SHARE = 0.1
 FEWEST_NEAR_ROWS = 1 / 3
 """For each row at the floor. With fewer, those rows are no tail of the others."""
+
+MANY_TIED = 20
+"""So many features don't share a row's minimum with other rows by chance."""
+
+# Without such ties, a row of minima is apart if it has enough features, and lies far below all other rows.
+FEWEST_FEATURES_APART = 5
+WIDEST_GAP = 3
+"""In standard deviations of the other rows' mean heights."""
+SAMPLED_CELLS = 256
+SAMPLED_FEATURES = 256
 
 LARGEST_VALUE = 1e100
 """Its cube is still finite."""
@@ -66,12 +77,16 @@ class Rows:
         self._refuse_extreme()
 
     @property
+    def n_lowest(self) -> int:
+        """How many rows are zero, or lowest, in every feature."""
+        return len(np.union1d(self.all_zero, self._equal_to(self.ranges.minimum)))
+
+    @property
     def has_few_detections(self) -> bool:
         """Whether cells have only a few values above the minimum, as with mutations, so that none is ordinary."""
         ranges = self.ranges
         n_features = len(ranges.count)
-        n_lowest = len(np.union1d(self.all_zero, self._equal_to(ranges.minimum)))
-        per_cell = (ranges.count - ranges.at_minimum).sum() / max(ranges.count.max() - n_lowest, 1)
+        per_cell = (ranges.count - ranges.at_minimum).sum() / max(ranges.count.max() - self.n_lowest, 1)
         return bool(n_features == 1 or per_cell < min(FEWEST_COUNTS, MOSTLY_DETECTED * n_features))
 
     @property
@@ -135,14 +150,37 @@ class Rows:
         return True
 
     def _scaled_zeros(self) -> np.ndarray | None:
-        """Scaling turns each feature's zeros into a negative minimum, which many cells then share."""
+        """Scaling turns each feature's zeros into a negative minimum, and a pseudocount turns all into one number."""
         ranges = self.ranges
         floor = ranges.minimum
-        may_be_scaled = not ranges.whole and (floor[ranges.count > 0] <= 0).all() and np.median(ranges.at_minimum) > 1
-        n_at_floor = len(self._equal_to(floor))
-        if may_be_scaled and n_at_floor > 0 and not self._has_rows_near(floor, n_at_floor):
-            return floor
+        at_floor = self._equal_to(floor)
+        if ranges.whole or len(at_floor) == 0:
+            return None
+        is_measured = ranges.count > 0
+        is_one_number = np.ptp(floor[is_measured]) == 0
+        if not (is_one_number or (floor[is_measured] <= 0).all()):
+            return None
+        n_tied = np.count_nonzero(ranges.at_minimum > 1)
+        if is_one_number or n_tied >= min(MANY_TIED, is_measured.sum() / 2):
+            return None if self._has_rows_near(floor, len(at_floor)) else floor
+        if is_measured.sum() >= FEWEST_FEATURES_APART and self._lie_apart(at_floor):
+            raise ValueError(
+                f"The cell at position {at_floor[0]} is the lowest in every feature of modality {self.name!r}, and far "
+                "below the others, as an empty row is after scaling. If it had no counts, remove it before scaling, or "
+                "set it to NaN. If it was measured, pass size_factor_key=False."
+            )
         return None
+
+    def _lie_apart(self, at_floor: np.ndarray) -> bool:
+        """Say whether a wide gap parts the rows at the floor from all others."""
+        others = np.setdiff1d(np.flatnonzero(self.aligned.rows >= 0), np.union1d(at_floor, self.all_nan))
+        features = pick(np.flatnonzero(self.ranges.maximum > self.ranges.minimum), SAMPLED_FEATURES, rng=None)
+        if len(others) < 2 or len(features) == 0:
+            return False
+        ranges = self.ranges.take(features)
+        values = dense_rows(self.aligned.source(self.columns[features]), pick(others, SAMPLED_CELLS, rng=None))
+        heights = np.ma.masked_invalid((values - ranges.minimum) / (ranges.maximum - ranges.minimum)).mean(axis=1)
+        return bool(heights.min() > WIDEST_GAP * heights.std(ddof=1))
 
     def _has_rows_near(self, floor: np.ndarray, n_at_floor: int) -> bool:
         """Say whether the other rows run down to the floor, as ratings do, or leave a gap, as sequenced cells do."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,16 @@ from .._model.problem import Problem
 from .._util.labels import by_modality
 from .._util.messages import listing, logger
 from .._util.subsample import top_up
-from . import screening, twins
+from . import overlaps, screening, twins
 from .blanks import Blanks, Rows
 from .family_choice import guess_family, requested_family
 from .padding import find_padding, may_be_padded
 from .schema import ModalitySchema, Schema, Screened, placeholder_names
 from .size_factors import Depth
 from .twins import Twins
+
+MOST_LOST = 0.1
+"""The share of a modality's values that may go unused because only a twin has them."""
 
 
 def learn_schema(observations: Observations, options: Options) -> tuple[Schema, Problem, list[str]]:
@@ -116,16 +120,20 @@ class _Draft:
         self._require_features()
 
     def refuse_padding(self, hierarchy: Hierarchy) -> None:
-        if not (hierarchy.has_donors and may_be_padded(self.family, self.depth, self.ranges)):
+        if not may_be_padded(self.family, self.depth, self.ranges):
             return
         padded = find_padding(self.aligned, self.columns, self.ranges, self.spread, hierarchy)
         if len(padded):
             raise ValueError(
                 f"{len(padded)} features of modality {self.name!r} ({listing(self.names[padded], limit=3)}) are zero "
-                "in every cell of some donors and common in the rest, as if cohorts were joined with join='outer'. "
-                "Keep their common features with join='inner', or set the unmeasured values to NaN. If the zeros "
-                "were measured, pass check_values=False."
+                "throughout some donors, samples or consecutive cells, and common in the rest, as if cohorts were "
+                "joined with join='outer'. Keep their common features with join='inner', or set the unmeasured "
+                "values to NaN. If the zeros were measured, pass check_values=False."
             )
+
+    def is_like(self, other: _Draft) -> bool:
+        """Under another family or other size factors, the same values don't mean the same η."""
+        return other is self or (other.family is self.family and other.depth.method == self.depth.method == "none")
 
     def set_aside(self, is_twin: np.ndarray) -> None:
         """Stop fitting some of the kept features."""
@@ -204,14 +212,16 @@ def _set_twins_aside(drafts: list[_Draft], observed: np.ndarray) -> Twins:
     first, signs = twins.find_repeats(sketches, partial(_read_sample, drafts, observed, modality, columns))
     slope = signs * np.sqrt(variance / variance[first])
     shift = mean - slope * mean[first]
+    for link in _links_across_gaps(drafts, modality, is_original=first == np.arange(len(first))):
+        copies = first == link.second
+        first[copies] = link.first
+        shift[copies] += slope[copies] * link.shift
+        slope[copies] *= link.slope
     is_twin = first != np.arange(len(first))
     eta_maps = np.zeros((2, len(first)))
     for index, draft in enumerate(drafts):
         features = modality == index
-        # Under another family or other size factors, the same values don't mean the same η.
-        is_alike = np.array([other.family is draft.family and other.depth.method == "none" for other in drafts])
-        is_alike &= draft.depth.method == "none"
-        is_alike[index] = True
+        is_alike = np.array([draft.is_like(other) for other in drafts])
         eta_maps[:, features] = draft.family.eta_of_copy(slope[features], shift[features])
         is_twin[features] &= is_alike[modality[first[features]]] & np.isfinite(eta_maps[:, features]).all(axis=0)
         is_twin[features] &= observed[:, index].sum() >= twins.FEWEST_CELLS
@@ -226,6 +236,33 @@ def _set_twins_aside(drafts: list[_Draft], observed: np.ndarray) -> Twins:
         eta_slope=eta_maps[0, is_twin],
         eta_shift=eta_maps[1, is_twin],
     )
+
+
+def _links_across_gaps(drafts: list[_Draft], modality: np.ndarray, is_original: np.ndarray) -> list[overlaps.Link]:
+    """Find the twins whose gaps differ from their original's. Refuse if much would be lost without their own values."""
+    n_values = np.concatenate([draft.ranges.count[draft.kept] for draft in drafts])
+    searched = {}
+    for index, draft in enumerate(drafts):
+        places = np.flatnonzero(modality == index)
+        has_gaps = n_values[places] < np.count_nonzero(draft.aligned.rows >= 0)
+        of_draft = overlaps.Columns(draft.aligned, draft.columns[draft.kept], places, has_gaps)
+        searched[draft] = of_draft.take(is_original[places])
+    pairs = [(searched[a], searched[b]) for a, b in combinations_with_replacement(drafts, 2) if a.is_like(b)]
+    links = overlaps.choose_twins(overlaps.find_links(pairs), n_values)
+
+    n_lost = np.zeros(len(n_values))
+    for link in links:
+        n_lost[link.second] = max(n_values[link.second] - link.n_shared, 0)
+    for index, draft in enumerate(drafts):
+        features = modality == index
+        if n_lost[features].sum() > MOST_LOST * n_values[features].sum():
+            names = draft.names[draft.columns[draft.kept][n_lost[features] > 0]]
+            raise ValueError(
+                f"{len(names)} features of modality {draft.name!r} ({listing(names, limit=3)}) duplicate others where "
+                "both are measured, and also have many values of their own. Merge each pair into one feature, or "
+                "leave one of each out with `mask_var`."
+            )
+    return links
 
 
 def _read_sample(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.blocks import Blocks
+from .._data.hashes import hash_source
 from .._data.inputs import Aligned, Observations
 from .._data.moments import Ranges
 from .._data.source import Source
@@ -48,6 +49,14 @@ class ModalitySchema:
         """Make the family of some fitted features."""
         settings = {name: values[features] for name, values in self.settings.items()}
         return FAMILIES[self.likelihood].with_settings(settings, self.center[features], self.scale[features])
+
+    def matched(self, aligned: Aligned) -> Aligned:
+        """Find the column of each input feature in any data."""
+        return replace(aligned, columns=_find_columns(self, aligned))
+
+    def hash_values(self, aligned: Aligned) -> np.ndarray:
+        """Hash each cell's values of the fitted features."""
+        return hash_source(aligned.source(self.fitted if aligned.columns is None else aligned.columns[self.fitted]))
 
 
 class Screened(NamedTuple):

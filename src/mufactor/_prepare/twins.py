@@ -1,6 +1,6 @@
 """Features that repeat another, up to units and rounding.
 
-Fitted side by side, such a pair would get a factor of its own and no noise. So only the first is fitted, and each
+Fitted side by side, such a pair would get a factor of its own and no noise. So only one is fitted, and each
 of its twins is given its results, in the twin's own units.
 """
 
@@ -128,8 +128,12 @@ def _close(pairs: np.ndarray, points: np.ndarray, distance: float) -> np.ndarray
 
 def _rank_sketches(values: np.ndarray) -> np.ndarray:
     """Project each column's standardised ranks on random directions: (cells, features) to (features, 8)."""
+    return unit_ranks(values).T @ np.random.default_rng(0).standard_normal((len(values), SKETCH_WIDTH))
+
+
+def unit_ranks(values: np.ndarray) -> np.ndarray:
+    """Rank each column, and give it mean zero and length one. Gaps get zero."""
     ranks = rankdata(values, axis=0, nan_policy="omit")
     n_values = np.count_nonzero(~np.isnan(values), axis=0)
     ranks = np.nan_to_num(ranks - (n_values + 1) / 2)
-    ranks /= np.maximum(np.linalg.norm(ranks, axis=0), 1e-300)
-    return ranks.T @ np.random.default_rng(0).standard_normal((len(values), SKETCH_WIDTH))
+    return ranks / np.maximum(np.linalg.norm(ranks, axis=0), 1e-300)

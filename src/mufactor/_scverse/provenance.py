@@ -17,7 +17,7 @@ from .._store.record import Record
 from .._util.grouping import mean_by
 from .container import Container
 from .reading import read_labels
-from .slots import feature_slots, hash_values, read_places
+from .slots import feature_slots, read_places
 from .transaction import Slot
 
 
@@ -82,7 +82,8 @@ class Fingerprinted:
                 raise ValueError(stale(self.keys, f"the covariate {name!r} has changed for {n_changed} cells"))
 
     def check_values(self, modality: str, aligned: Aligned) -> None:
-        hashes = hash_values(self.record.fit, modality, aligned)
+        fit = self.record.fit
+        hashes = fit.schema.modalities[fit.features.modality_index(modality)].hash_values(aligned)
         if n_changed := self._n_changed(f"values {modality}", hashes, aligned.rows >= 0):
             cause = f"{n_changed} cells have other values in modality {modality!r}, as after normalising or scaling"
             raise ValueError(stale(self.keys, cause))

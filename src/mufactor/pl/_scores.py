@@ -17,6 +17,9 @@ from ._style import INK, ORANGE, SKY_BLUE
 from ._text import label
 
 MOST_VIOLINS = 50
+MOST_VIOLIN_STEPS = 20
+"""A numeric axis has room for violins if it is at most this many of its smallest steps long."""
+NUMERIC_PANEL = (3.8, 2.4)
 FEWEST_FOR_VIOLIN = 10
 VIOLIN_HALF_WIDTH = 0.42
 
@@ -34,7 +37,7 @@ def scores(
 ) -> OneOrMorePanels:
     """Plot the cells' scores by group, in a panel for each factor.
 
-    Each group has its median, central half and central 95%, and a violin where there are at most 50 groups. Orange
+    Each group has its median, central half and central 95%, and a violin where there is room for one. Orange
     dots are the donors' means within the group: they, and not the cells, are the replicates. To test a difference,
     use :func:`mufactor.tl.associate`.
 
@@ -65,16 +68,24 @@ def scores(
     places = np.arange(len(names)) if numbers is None else numbers
     donor_means = _donor_means(stored, column, codes, values)
 
-    width, height = size_for(names, height=2.4)
+    has_violins = len(names) <= MOST_VIOLINS
+    if numbers is not None:
+        has_violins = np.ptp(numbers) <= MOST_VIOLIN_STEPS * smallest_step(numbers)
+    width, height = size_for(names, height=2.4) if numbers is None else NUMERIC_PANEL
     n_columns = columns_that_fit(width)
-    if len(chosen) > n_columns:
+    if len(chosen) > n_columns and numbers is None:
         # Only the lowest row needs room for names.
         height = 0.8 + height / 2
     axes = factor_panels(len(chosen), ax, n_columns, (width, height))
     for index, factor in enumerate(chosen):
         factor_ax = axes[index]
         is_lowest = index >= len(chosen) - n_columns
-        _draw_cells(factor_ax, codes, values[:, index], places)
+        if has_violins:
+            _draw_violins(factor_ax, codes, values[:, index], places)
+        table = by_group(codes, values[:, index])
+        # The ranges stay thin, however few they are, so that the violins show. Without those, the donors stand out.
+        color = INK if has_violins or donor_means is None else SKY_BLUE
+        ranges(factor_ax, places[table.index], table, color, n_marks=(40 if has_violins else 80) + len(places))
         if donor_means is not None:
             _draw_donor_means(factor_ax, donor_means[index], places)
         if numbers is None:
@@ -97,18 +108,14 @@ def _donor_means(stored: Stored, groupby: str, groups: np.ndarray, values: np.nd
     return pd.DataFrame(values[has_group]).groupby([groups[has_group], donors.codes[has_group]]).mean()
 
 
-def _draw_cells(ax: Axes, groups: np.ndarray, values: np.ndarray, places: np.ndarray) -> None:
-    """Draw each group's violin and ranges at its place on the x axis. `groups` and `values` are (cells,)."""
-    n_groups = len(places)
-    table = by_group(groups, values)
-    if n_groups <= MOST_VIOLINS:
-        outlines = []
-        for group, density in enumerate(densities(groups, values, n_groups)):
-            if table["n"][group] >= FEWEST_FOR_VIOLIN:
-                outlines.append(_violin(places[group], smallest_step(places), density))
-        ax.add_collection(PolyCollection(outlines, facecolor=SKY_BLUE, alpha=0.55, lw=0))
-    # The ranges stay thin, however few they are, so that the violins show.
-    ranges(ax, places[table.index], table, INK, n_marks=40 + n_groups)
+def _draw_violins(ax: Axes, groups: np.ndarray, values: np.ndarray, places: np.ndarray) -> None:
+    """Draw each group's violin at its place on the x axis. `groups` and `values` are (cells,)."""
+    sizes = np.bincount(groups[groups >= 0], minlength=len(places))
+    outlines = []
+    for group, density in enumerate(densities(groups, values, len(places))):
+        if sizes[group] >= FEWEST_FOR_VIOLIN:
+            outlines.append(_violin(places[group], smallest_step(places), density))
+    ax.add_collection(PolyCollection(outlines, facecolor=SKY_BLUE, alpha=0.55, lw=0))
 
 
 def _violin(at: float, room: float, density: pd.Series) -> np.ndarray:
