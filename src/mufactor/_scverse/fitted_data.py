@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._data.inputs import Aligned, Observations
+from .._data.moments import dense_rows
 from .._fit.inference import infer
 from .._posterior.cells import Posterior
 from .._prepare.schema import ModalitySchema
@@ -58,6 +59,18 @@ class FittedData:
         if errors.max() > 0.01 if posterior.problem.is_exact else errors.mean() > 0.05:
             raise self._stale("the data no longer give the stored scores, as after normalising or scaling")
         return posterior
+
+    def values(self, inputs: np.ndarray) -> np.ndarray:
+        """Read a few input features, fitted or not, with NaN where a cell lacks one, (cells, features)."""
+        cells = np.arange(len(self.stored.cells))
+        values = np.full((len(cells), len(inputs)), np.nan)
+        for name, aligned in self.observations.modalities.items():
+            columns = np.full(len(self.stored.fit.features.input_names), -1)
+            columns[self.stored.fit.features.inputs_of(name)] = aligned.columns
+            found = np.flatnonzero(columns[inputs] >= 0)
+            if len(found):
+                values[:, found] = dense_rows(aligned.source(columns[inputs[found]]), cells)
+        return values
 
     def _read(self, schema: ModalitySchema, observed: np.ndarray) -> Aligned:
         stored = self.stored

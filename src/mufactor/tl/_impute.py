@@ -62,14 +62,21 @@ def impute(
     if modality is not None or not is_one_matrix:
         modality = named.modalities[named.modality_index(modality)]
     chosen, labels = stored.fit.schema.reported.choose(named, modality, features)
-    posterior = FittedData(stored).posterior()
+    fitted_data = FittedData(stored)
+    posterior = fitted_data.posterior()
     corrector = Corrector(posterior, stored.fit.transfer, stored.fit.calibration, stored.fit.shrunk_loadings)
     mean, variance, values = impute_entries(posterior, corrector, chosen.originals)
-    imputed = np.isnan(values)
-    if keep_observed:
-        mean = np.where(imputed, mean, values)
-        variance = np.where(imputed, variance, 0)
     mean = chosen.shift + chosen.slope * mean
     variance = chosen.slope**2 * variance
+    values = chosen.shift + chosen.slope * values
+    imputed = np.isnan(values)
+    # A twin's gaps may differ from those of the feature that it repeats.
+    twins = np.flatnonzero(np.isin(chosen.inputs, stored.fit.schema.twins.inputs))
+    of_twins = fitted_data.values(chosen.inputs[twins])
+    imputed[:, twins] = np.isnan(of_twins)
+    values[:, twins] = np.where(imputed[:, twins], values[:, twins], of_twins)
+    if keep_observed:
+        mean = np.where(np.isnan(values), mean, values)
+        variance = np.where(np.isnan(values), variance, 0)
     layers = {"variance": variance, "imputed": imputed}
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)
