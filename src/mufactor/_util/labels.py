@@ -25,14 +25,15 @@ def is_number(column: pd.Series) -> bool:
 
 
 def may_be_codes(column: pd.Series) -> bool:
-    """Say whether numbers might as well be labels: a few integers, or whole numbers that count up from 0 or 1."""
+    """Say whether numbers might as well be labels: a few integers, or whole numbers that count up."""
     if not is_number(column):
         return False
     distinct = np.asarray(column.dropna().unique(), dtype=float)
     if not 0 < len(distinct) <= MOST_CODES or not all(number.is_integer() for number in distinct):
         return False
     n_skipped = np.ptp(distinct) + 1 - len(distinct)
-    counts_up = distinct.min() in (0, 1) and n_skipped <= MOST_SKIPPED_CODES * len(distinct)
+    may_count_up = distinct.min() in (0, 1) or len(distinct) <= MOST_SCATTERED_CODES
+    counts_up = may_count_up and n_skipped <= MOST_SKIPPED_CODES * len(distinct)
     # pandas makes floats of integers that have gaps.
     were_integers = pd.api.types.infer_dtype(column) == "integer" or column.hasnans
     return bool(len(distinct) <= 2 or counts_up or (were_integers and len(distinct) <= MOST_SCATTERED_CODES))
