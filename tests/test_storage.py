@@ -11,8 +11,9 @@ from scipy import sparse
 from stored_tables import leaves, rich_fit
 
 import mufactor as mf
+from mufactor._data.hashes import hash_source
 from mufactor._data.source import Source
-from mufactor._store.fingerprint import hash_numbers, hash_source
+from mufactor._store.fingerprint import hash_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Zz]arr")
 

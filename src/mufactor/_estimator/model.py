@@ -16,7 +16,7 @@ from .._data.inputs import SINGLE, Aligned, Observations, align, cell_labels, is
 from .._fit.fitting import plan_fit, run_fit
 from .._fit.generation import draw_cells, expected_values
 from .._fit.inference import infer, log_likelihood
-from .._fit.result import FitResult
+from .._fit.query import Reference
 from .._model.identification import IdentificationWarning
 from .._model.options import Options
 from .._posterior.cells import Posterior
@@ -81,8 +81,9 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     max_iter
         The most steps to take.
     check_values
-        Whether to refuse features that look padded with zeros in some donors, as `anndata.concat(join="outer")`
-        leaves them. `False` says that those zeros were measured.
+        Whether `fit` refuses features that look padded with zeros in some cells, as `anndata.concat(join="outer")`
+        leaves them, and whether the other methods refuse data that were evidently preprocessed differently.
+        `set_params` changes the latter without a new fit.
     progress
         Whether to show a progress bar once a fit has taken three seconds.
     random_state
@@ -178,14 +179,14 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         Donors and samples that `fit` saw keep their fitted effects, and those of new ones are inferred.
         A modality may be left out, and a feature may be all NaN.
         """
-        posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
+        posterior = self._infer(_observations(X, self._match(X), groups, samples, obs, size_factors))
         return self._result.scores(posterior)
 
     def score_variances(
         self, X: Any, *, groups: Any = None, samples: Any = None, obs: Any = None, size_factors: Any = None
     ) -> np.ndarray:
         """Find the variances of `transform`'s scores."""
-        posterior = infer(self._result, _observations(X, self._match(X), groups, samples, obs, size_factors))
+        posterior = self._infer(_observations(X, self._match(X), groups, samples, obs, size_factors))
         return self._result.variances(posterior)
 
     def score(
@@ -201,6 +202,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         """Find the log-likelihood per cell, or its bound, with all donor and sample effects integrated out."""
         fit = self._result
         observations = _observations(X, self._match(X), groups, samples, obs, size_factors)
+        if self.check_values:
+            self._infer(observations)
         return float(log_likelihood(fit, observations) / observations.n_cells)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
@@ -277,7 +280,14 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
             if plan.objection:
                 warn(plan.objection, IdentificationWarning)
             model.fit_, posterior = run_fit(plan)
+            model._reference = Reference.learn(model.fit_, modalities, posterior.problem)
             model.n_features_in_ = len(model.fit_.features.input_names)
+        return posterior
+
+    def _infer(self, observations: Observations) -> Posterior:
+        posterior = infer(self._result, observations)
+        if self.check_values and (objection := self._reference.objection(observations.modalities, posterior)):
+            raise ValueError(objection)
         return posterior
 
     def _match(self, X: Any) -> dict[str, Aligned]:
@@ -304,13 +314,15 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         return {SINGLE: X if isinstance(X, pd.DataFrame | np.ma.MaskedArray) else checked}
 
 
-def estimator_of(fit: FitResult) -> FactorModel:
+def estimator_of(reference: Reference) -> FactorModel:
     """Wrap a fit's result as the estimator that would have given it."""
+    fit = reference.fit
     parameters = dict(vars(fit.options))
     model = FactorModel(parameters.pop("n_factors"), random_state=parameters.pop("rng"), **parameters)
     model.programs = model.programs or None
     model.residual_links = model.residual_links or None
     model.fit_ = fit
+    model._reference = reference
     model.n_features_in_ = len(fit.features.input_names)
     return model
 

@@ -12,7 +12,6 @@ from .._data.inputs import Aligned
 from .._fit.estimates import Estimates, OverInputs
 from .._fit.result import FitResult
 from .._posterior.cells import Posterior
-from .._store.fingerprint import hash_source
 from .._store.keys import Keys
 from .._util.labels import match
 from .assays import Assay
@@ -93,9 +92,3 @@ def raw_columns(fit: FitResult, modalities: Mapping[str, Aligned], assays: Mappi
 def raw_columns_by_name(fit: FitResult, modality: str, adata: AnnData) -> np.ndarray:
     """Find a modality's input features in `.raw`, which keeps its names when those of `var` are changed."""
     return match(fit.features.input_names[fit.features.inputs_of(modality)], adata.raw.var_names.astype(str))
-
-
-def hash_values(fit: FitResult, modality: str, aligned: Aligned) -> np.ndarray:
-    """Hash each cell's values of the fitted features."""
-    fitted = fit.schema.modalities[fit.features.modality_index(modality)].fitted
-    return hash_source(aligned.source(fitted if aligned.columns is None else aligned.columns[fitted]))

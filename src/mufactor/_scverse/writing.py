@@ -8,20 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._data.hashes import hash_blocks
 from .._data.inputs import Observations
 from .._fit.result import FitResult
 from .._model.problem import Problem
 from .._posterior.cells import Posterior
 from .._posterior.unshrunk import unshrunk_projections
-from .._store.fingerprint import hash_blocks, hash_column, hash_labels, hash_numbers, to_slot
+from .._prepare.preparation import Preparation
+from .._store.fingerprint import hash_column, hash_labels, hash_numbers, to_slot
 from .._store.keys import Keys
-from .._store.preparation import Preparation
 from .._store.record import Record, write_record
 from .._util import parallel
 from .container import Container
 from .ownership import release_fit
 from .request import Request
-from .slots import CellResults, feature_slots, hash_values, places_of, raw_columns
+from .slots import CellResults, feature_slots, places_of, raw_columns
 from .transaction import Slot, Transaction, check_cells_listed
 from .update import Update
 
@@ -117,6 +118,6 @@ def _hash_modalities(fit: FitResult, observations: Observations, problem: Proble
     for name, aligned in observations.modalities.items():
         index = fit.features.modality_index(name)
         is_done = problem.observed[:, index] & problem.modalities[index].present.all()
-        of_others = hash_values(fit, name, aligned.without_cells(np.flatnonzero(is_done)))
+        of_others = fit.schema.modalities[index].hash_values(aligned.without_cells(np.flatnonzero(is_done)))
         hashes[name] = np.where(is_done, of_blocks[:, index], of_others)
     return hashes

@@ -1,30 +1,12 @@
-"""How the fitted values were prepared, as far as they show it. A query is held against this."""
+"""The stored form of how the fitted values were prepared."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from .._prepare.preparation import Preparation
 from .fields import Fields, numbered
-
-
-class Preparation(NamedTuple):
-    """One modality's. Zero and an empty array mean unknown."""
-
-    whole_share: float
-    """Of the values that aren't zero."""
-    log_base: float = 0.0
-    """1 for normalised counts that weren't logged."""
-    target_sum: float = 0.0
-    """Infinite for logged counts that weren't normalised."""
-    means: np.ndarray = np.zeros(0)
-    """Each input feature's mean in a few cells, with the logarithm undone, if they may be normalised counts."""
-    total_range: np.ndarray = np.zeros(0)
-    """The least and the greatest of those cells' totals, over their mean."""
-    floors: np.ndarray = np.zeros(0)
-    """Each fitted feature's minimum if many cells have it, and otherwise minus infinity."""
 
 
 def write_preparations(preparations: Sequence[Preparation]) -> dict[str, Any]:
@@ -40,6 +22,7 @@ def read_preparations(source: Fields) -> list[Preparation]:
             means=fields.array("means", "*"),
             total_range=fields.array("total_range", "*"),
             floors=fields.array("floors", "*", finite=False),
+            detection_rates=fields.array("detection_rates", "*"),
         )
         for fields in source.groups("preparations", "M")
     ]

@@ -10,13 +10,14 @@ import numpy as np
 
 from .._fit.estimates import Estimates
 from .._fit.result import FitResult
+from .._prepare.preparation import Preparation
 from . import format_1
 from .checksums import CHECKSUMS, sealed, verify
 from .fields import Fields, text_array
 from .keys import Slots
 from .model import read_model, write_marks, write_model
 from .options import readable, to_json
-from .preparation import Preparation, read_preparations, write_preparations
+from .preparation import read_preparations, write_preparations
 
 FORMAT_VERSION = 2
 SUMMARY = (

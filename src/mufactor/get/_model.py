@@ -3,6 +3,7 @@ from __future__ import annotations
 from .._estimator import FactorModel
 from .._estimator.model import estimator_of
 from .._scverse.container import Data
+from .._scverse.query import reference_of
 from .._scverse.stored import Stored
 
 
@@ -19,4 +20,4 @@ def model(data: Data, *, key: str = "factor") -> FactorModel:
     >>> mf.get.model(mdata).modalities_
     {'adt': slice(0, 30, None), 'rna': slice(30, 330, None)}
     """
-    return estimator_of(Stored(data, key).fit)
+    return estimator_of(reference_of(Stored(data, key)))

@@ -8,8 +8,8 @@ import pandas as pd
 
 from .._fit.fitting import fit_identified
 from .._model.options import Options
+from .._prepare.preparation import learn_preparations
 from .._scverse.container import Container, Data
-from .._scverse.query import learn_preparations
 from .._scverse.request import FEATURE_TYPES, HIGHLY_VARIABLE, Selection, read_request
 from .._scverse.slots import CellResults
 from .._scverse.transaction import copied
@@ -175,7 +175,7 @@ def factor(
 
     fit, posterior = fit_identified(request.observations, request.options)
 
-    preparations = learn_preparations(fit, request.observations.modalities, posterior.problem)
+    preparations = learn_preparations(fit.schema, request.observations.modalities, posterior.problem)
     cells = CellResults.of(fit, posterior)
     stage_fit(container, keys, request, fit, posterior, cells, preparations=preparations, is_projection=False).commit()
     return container.data if copy else None

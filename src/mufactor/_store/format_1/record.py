@@ -59,9 +59,15 @@ def _preparations(model: dict[str, Any], target_sums: dict[str, float]) -> dict[
             "means": np.zeros(0),
             "total_range": np.zeros(0),
             "floors": np.zeros(0),
+            "detection_rates": _least_detection_rates(modality),
         }
         for number, modality in model["modalities"].items()
     }
+
+
+def _least_detection_rates(modality: dict[str, Any]) -> np.ndarray:
+    """Format 1 knew only the means. At least a quarter of the cells have a feature whose mean is 1 or more."""
+    return np.clip(modality["input_mean"][modality["fitted"]], 0, 1) / 4
 
 
 def _summary(record: Fields, model: dict[str, Any]) -> dict[str, Any]:
