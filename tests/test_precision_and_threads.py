@@ -13,6 +13,7 @@ from helpers import record_instances
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import mufactor as mf
+from mufactor._data import normalisation
 from mufactor._data.blocks import Blocks
 from mufactor._fit import fitting
 from mufactor._fit.exact.scatter import Scatter
@@ -102,6 +103,9 @@ def passes(monkeypatch):
     total = Blocks.total
 
     def watched_total(blocks, work, *per_cell):
+        if work is normalisation._as_sparse:
+            # The probe of a few cells is no pass.
+            return total(blocks, work, *per_cell)
         caller = threading.current_thread()
         threads = set()
         threads_of_passes.append(threads)

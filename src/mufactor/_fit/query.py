@@ -21,6 +21,7 @@ from .._posterior.cells import Posterior
 from .._posterior.prediction import Prediction
 from .._prepare import padding
 from .._prepare.preparation import Preparation, learn_preparations
+from .._util import parallel
 from .._util.subsample import pick
 from .result import FitResult
 
@@ -65,6 +66,7 @@ class Reference(NamedTuple):
     """Of the fitted cells, where they are known."""
 
     @classmethod
+    @parallel.instead_of_blas()
     def learn(cls, fit: FitResult, inputs: Mapping[str, Aligned], problem: Problem) -> Reference:
         return cls(fit, learn_preparations(fit.schema, inputs, problem), list(hash_blocks(problem.blocks).T))
 
