@@ -172,7 +172,7 @@ class TestFitsInSeveralThreads:
     @pytest.fixture
     def overlap_fits(self, objects, monkeypatch):
         """A function that starts every fit and then ends them in the same order, which defeats a plain `with`."""
-        solve = fitting.solve
+        solve = fitting.solve_given
         paused = queue.Queue()
 
         def solve_when_released(*arguments, **options):
@@ -191,7 +191,7 @@ class TestFitsInSeveralThreads:
                     released.set()
                     future.result()
 
-        monkeypatch.setattr(fitting, "solve", solve_when_released)
+        monkeypatch.setattr(fitting, "solve_given", solve_when_released)
         return overlap
 
     def test_they_give_what_each_gives_alone(self, objects):

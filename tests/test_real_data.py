@@ -54,6 +54,7 @@ def test_multimodal_data(shared, tmp_path, read, label, least):
     mdata = read(shared)
     mf.tl.factor(mdata, donor_key="donor")
     assert neighbour_agreement(mdata, mdata.obs[label]) > least
+    mf.tl.factor(mdata, 10, donor_key="donor")
     mdata.write(tmp_path / "fit.h5mu")
     residuals = mf.get.residuals(mudata.read_h5mu(tmp_path / "fit.h5mu"))
     # Each feature's ten loadings were fitted to these same cells.

@@ -71,7 +71,7 @@ def test_too_few_candidates_are_reported_and_the_table_survives_a_fit_and_a_file
     with pytest.raises(KeyError, match="select_n_factors"):
         mf.pl.n_factors(adata)
     table = mf.tl.select_n_factors(adata, [1, 2], donor_key="donor", n_folds=3)
-    assert "try larger ones" in caplog.text
+    assert "try larger ones" in caplog.text and "a fit takes 4" in caplog.text
     mf.tl.factor(adata, 2, donor_key="donor")
     adata.write_h5ad(tmp_path / "fit.h5ad")
     read = anndata.read_h5ad(tmp_path / "fit.h5ad")

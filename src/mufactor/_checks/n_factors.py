@@ -57,7 +57,8 @@ def compare_candidates(
     predictions = compare_predictions(np.array([log_likelihoods[number] for number in numbers]), folds.sizes)
     table = predictions.join(pd.DataFrame([descriptions[number] for number in numbers]))
     table.index = pd.Index(numbers, name="n_factors")
-    return recommend(table)
+    by_default, _ = fit_identified(observations, replace(options, n_factors=None), quiet=True)
+    return recommend(table, n_supported=by_default.structure.n_free)
 
 
 def _with_size_factors(observations: Observations, fit: FitResult, posterior: Posterior) -> Observations:
@@ -191,7 +192,7 @@ def agree(table: pd.DataFrame) -> bool:
     return len(set(choices(table).values())) == 1
 
 
-def recommend(table: pd.DataFrame) -> pd.DataFrame:
+def recommend(table: pd.DataFrame, n_supported: int | None = None) -> pd.DataFrame:
     """Follow held-out prediction, which alone doesn't assume that the model is right. Add who agrees, and a note."""
     chosen = choices(table)
     chosen_by = []
@@ -199,7 +200,10 @@ def recommend(table: pd.DataFrame) -> pd.DataFrame:
         criteria = [name for name, choice in chosen.items() if choice == n_factors]
         chosen_by.append(", ".join(criteria))
     recommended = table.index == chosen["held_out"]
-    return table.assign(chosen_by=chosen_by, recommended=recommended, note=np.where(recommended, _note(table), ""))
+    note = _note(table)
+    if n_supported not in (None, chosen["held_out"]):
+        note += f" Without `n_factors`, a fit takes {n_supported}, as many as are above the noise in these cells."
+    return table.assign(chosen_by=chosen_by, recommended=recommended, note=np.where(recommended, note, ""))
 
 
 def _note(table: pd.DataFrame) -> str:

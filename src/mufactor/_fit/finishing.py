@@ -8,11 +8,9 @@ import numpy as np
 
 from .._model import variance
 from .._model.options import Options
-from .._model.parameters import Parameters
 from .._model.problem import Problem
 from .._model.rotation import OBLIQUE_ROTATIONS, canonical_basis
 from .._model.shrinkage import Shrunk
-from .._model.structure import Structure
 from .._posterior.calibration import Calibration
 from .._posterior.cells import Posterior
 from .._posterior.effects import Effects
@@ -20,8 +18,8 @@ from .._posterior.imputation.corrected import Transfer
 from .._posterior.information import Information
 from .._prepare.layout import Layout
 from .collapse import with_scale_restored
-from .engine import Engine
 from .loadings import posterior_of_loadings
+from .number.choice import Solved
 from .number.rare import rare_factors
 from .number.support import Support
 from .programs import form_programs
@@ -29,23 +27,24 @@ from .result import FitResult
 from .solver import Solution
 
 
-def finish(
-    engine: Engine,
-    problem: Problem,
-    layout: Layout,
-    options: Options,
-    solution: Solution,
-    kept: np.ndarray | slice = np.s_[:],
-) -> tuple[FitResult, Posterior]:
-    """Record the result. Only the `kept` cells have shaped the parameters."""
-    layout, solution = form_programs(engine, layout, options, solution)
+def finish(problem: Problem, options: Options, solved: Solved) -> tuple[FitResult, Posterior]:
+    engine = solved.engine
+    layout, solution = form_programs(engine, solved.layout, options, solved.solution)
     structure = layout.structure
     rotated = structure.without_rotation() if options.nonnegative else structure
     mean_weight = solution.weight / problem.observed.sum(axis=0)[problem.modality_of_feature]
     if options.moderate:
         solution = with_scale_restored(engine, rotated, solution, mean_weight)
 
-    basis = _axes(problem, rotated, options, solution, mean_weight)
+    signal = None
+    free_are_supported: bool | np.ndarray | None = solved.free_are_supported
+    if options.rotation == "sparse" and rotated.n_free and free_are_supported is None:
+        signal = _signal(solution, layout, options, mean_weight)
+        free_are_supported = np.arange(rotated.n_free) < signal.shape[1]
+    unrotated = solution.state.parameters
+    feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
+    n_measured = int(problem.is_measured.sum())
+    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], rotated, options.rotation, n_measured, signal)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
     parameters = posterior.parameters
     information = Information.of(problem, structure, parameters, mean_weight)
@@ -53,8 +52,9 @@ def finish(
     shrunk = posterior_of_loadings(
         solution.summaries, from_summaries, information, bool(options.moderate), rotated.n_programs
     )
-    calibration = Calibration.learn(posterior, information, kept) if options.moderate else None
+    calibration = Calibration.learn(posterior, information, solved.kept) if options.moderate else None
 
+    support = Support(posterior.shared.donors, layout.schema, structure, mean_weight, float(options.moderate))
     are_correlated = structure.n_factors > 1 and (rotated.n_programs > 0 or options.rotation in OBLIQUE_ROTATIONS)
     term_names = variance.term_names(problem, structure, are_correlated)
     fit = FitResult(
@@ -75,27 +75,19 @@ def finish(
         term_names=term_names,
         variance_parts=_variance_parts(problem, information, shrunk, mean_weight, term_names),
         evens_modalities=True,
-        supported=Support(posterior.shared.donors, structure, mean_weight, float(options.moderate)).marks(),
-        rare=rare_factors(posterior.scores[kept, : structure.n_factors]),
+        supported=support.marks(free_are_supported),
+        rare=rare_factors(posterior.scores[:, : structure.n_factors], solved.kept),
     )
     return fit, posterior
 
 
-def _axes(
-    problem: Problem, structure: Structure, options: Options, solution: Solution, mean_weight: np.ndarray
-) -> np.ndarray:
-    """Find the basis (L, L) that the rotation asks for."""
-    unrotated: Parameters = solution.state.parameters
-    feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
-    signal = None
-    if options.rotation == "sparse" and structure.n_free > 1:
-        donors = solution.summaries.donors
-        support = Support(donors, structure, mean_weight, float(options.moderate))
-        free = np.arange(structure.n_factors)[structure.free]
-        supported = donors.parameters.loadings[:, free] @ support.root(free) @ support.of_free()
-        signal = _basis_between(unrotated.loadings[:, free], supported)
-    n_measured = int(problem.is_measured.sum())
-    return canonical_basis(unrotated.loadings / feature_sd[:, None], structure, options.rotation, n_measured, signal)
+def _signal(solution: Solution, layout: Layout, options: Options, mean_weight: np.ndarray) -> np.ndarray:
+    """Find the mixes of the free factors that are above the noise."""
+    donors = solution.summaries.donors
+    support = Support(donors, layout.schema, layout.structure, mean_weight, float(options.moderate))
+    free = np.arange(layout.structure.n_factors)[layout.structure.free]
+    supported = donors.parameters.loadings[:, free] @ support.root(free) @ support.of_free()
+    return _basis_between(solution.state.parameters.loadings[:, free], supported)
 
 
 def _basis_between(old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -18,7 +18,8 @@ from .._util import parallel
 from .._util.messages import logger, warn
 from .finishing import finish
 from .inference import engine_for, pose
-from .number.choice import fit_supported
+from .number.choice import Solved, solve_given, solve_supported
+from .number.outliers import MOST_REFITS, report_outliers, without_outliers
 from .programs import as_listed
 from .result import FitResult
 from .solver import solve_as_asked
@@ -51,13 +52,13 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     """Estimate the parameters from nothing."""
     problem, layout, options = plan
     if options.n_factors is None:
-        layout, engine, solution, kept = fit_supported(problem, layout, options)
-        fit, posterior = finish(engine, problem, layout, options, solution, kept)
+        solved = solve_supported(problem, layout, options)
+        fit, posterior = finish(problem, options, solved)
+        kept = solved.kept
     else:
-        engine = engine_for(problem, layout.structure, lean=True)
-        start = engine.start(layout.structure, np.random.default_rng(options.rng))
-        solution = solve_as_asked(engine, layout.structure, start, options)
-        fit, posterior = finish(engine, problem, layout, options, solution)
+        solved = solve_given(problem, layout, options, np.arange(problem.n_cells))
+        fit, posterior, kept = _finish_without_outliers(problem, options, solved)
+    report_outliers(problem.n_cells - len(kept))
     warn_unless_converged(fit)
     return fit, posterior
 
@@ -89,7 +90,9 @@ def refit(
         start = engine.settle(engine.resume(parameters, scores, earlier.effects.known(problem)), roughly=True)
     else:
         start = engine.start(layout.structure, np.random.default_rng(options.rng))
-    return finish(engine, problem, layout, options, solve_as_asked(engine, layout.structure, start, options))
+    solution = solve_as_asked(engine, layout.structure, start, options)
+    solved = Solved(layout, engine, solution, np.arange(problem.n_cells))
+    return _finish_without_outliers(problem, options, solved)[:2]
 
 
 def warn_unless_converged(fit: FitResult) -> None:
@@ -102,3 +105,17 @@ def warn_unless_converged(fit: FitResult) -> None:
             f"The fit did not converge in {fit.n_steps} steps. {remedy}",
             ConvergenceWarning,
         )
+
+
+def _finish_without_outliers(
+    problem: Problem, options: Options, solved: Solved
+) -> tuple[FitResult, Posterior, np.ndarray]:
+    """Finish, and fit again while a handful of cells has taken a factor. Also give the cells that were kept."""
+    fit, posterior = finish(problem, options, solved)
+    for _ in range(MOST_REFITS if options.moderate else 0):
+        kept = without_outliers(problem, posterior.scores[:, : fit.n_factors], fit.rare, solved.kept)
+        if len(kept) == len(solved.kept):
+            break
+        solved = solve_given(problem, solved.layout, options, kept)
+        fit, posterior = finish(problem, options, solved)
+    return fit, posterior, solved.kept

@@ -109,7 +109,7 @@ class Calibration:
     _corrections: dict[bytes, Correction] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def learn(cls, posterior: Posterior, information: Information, cells: np.ndarray | slice) -> Calibration:
+    def learn(cls, posterior: Posterior, information: Information, cells: np.ndarray) -> Calibration:
         """Learn from some of a fit's cells."""
         problem = posterior.problem
         observed = np.zeros_like(problem.observed)

@@ -36,6 +36,7 @@ def select_n_factors(
 ) -> pd.DataFrame:
     """Compare numbers of factors by four criteria, and recommend one.
 
+    :func:`~mufactor.tl.factor` counts the factors above the noise by itself. This asks how many predict new donors.
     Each candidate is fitted to all cells, and once more for each fold of donors that is held out. No fit is stored.
     :doc:`/number_of_factors` explains the criteria.
 
@@ -69,7 +70,8 @@ def select_n_factors(
     - `residual_correlation`: the root mean square beyond the model's, and `residual_correlation_limit`;
     - `chosen_by`: the criteria that choose this candidate;
     - `recommended`: true for the fewest factors that predict within one standard error of the best;
-    - `note`: in that row, whether the criteria agree, and whether to try other candidates;
+    - `note`: in that row, whether the criteria agree, whether to try other candidates, and what the default is if
+      it differs;
     - `n_cells`: how many cells were compared.
 
     Examples

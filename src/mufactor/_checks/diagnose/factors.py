@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from ..._fit.number.support import Support
 from ..._util import linalg
-from ..._util.spectrum import noise_edge
 from ..residual_structure import FALSE_ALARMS
 from .checked import Checked
 from .finding import Finding, largest_above
@@ -22,9 +22,7 @@ HIGH_LEVERAGE = 0.5
 MOST_IN_TWO = 0.85
 """Of a factor's squared loadings, the share that two features may have."""
 MOST_CORRELATION = 0.9
-FREE_PSI_GAIN = 1.1
-"""A free ψ lets a factor of noise grow about a tenth stronger than a principal component."""
-FEWER = "Lower `n_factors`, or compare with `mf.tl.select_n_factors`."
+FEWER = "Leave `n_factors` out, and the fit takes as many as the data support."
 
 
 def error_covariance(checked: Checked) -> np.ndarray:
@@ -187,32 +185,22 @@ def _collinearity(checked: Checked) -> Finding:
 
 def _flatness(checked: Checked) -> Finding:
     """Where a factor is no stronger than noise, many directions fit equally well."""
-    errors, directions = np.linalg.eigh(_free_error(checked))
-    edge, scale = noise_edge(checked.n_free_cells, checked.problem.n_features)
-    noise_strength = FREE_PSI_GAIN * (edge + 3 * scale)
-    ratios = noise_strength * errors
-    n_flat = max((ratios > 1).sum(), 1)
-    # The weakest directions come last, and each is put down to the factor that lies nearest to it.
-    nearest = np.abs(directions[:, -n_flat:]).argmax(axis=0)
-    weak = checked.fit.structure.free.start + np.unique(nearest)
+    fit = checked.fit
+    supported = fit.supported
+    if supported is None:
+        donors = checked.posterior.shared.donors
+        supported = Support(donors, fit.schema, fit.structure, fit.mean_weight, float(fit.options.moderate)).marks()
+    free = fit.structure.free
+    weak = free.start + np.flatnonzero(~supported[free])
     names = checked.factor_listing(weak)
+    is_counted = fit.options.n_factors is None
     return Finding(
         check="identification",
         part="flat_likelihood",
-        statistic="the strength of noise over that of the weakest factor",
-        value=ratios.max(),
-        size=1.0,
+        statistic="the number of free factors that are no stronger than noise",
+        value=float(len(weak)),
+        size=0.5,
         observation=f"The likelihood is flat along {names}: noise alone gives factors as strong.",
-        remedy=FEWER,
+        remedy="Don't interpret such a factor. Fit more cells or other features." if is_counted else FEWER,
         factors=tuple(weak),
     )
-
-
-def _free_error(checked: Checked) -> np.ndarray:
-    """Find the free factors' error covariance relative to their variance. Its eigenvalues are `1 / (1 + strength)`."""
-    free = checked.fit.structure.free
-    if checked.fit.options.nonnegative:
-        # The programs of all cell types sum to nearly a constant, so each is judged alone and no mix of them.
-        return np.diag(np.diag(error_covariance(checked)))
-    whitening = np.linalg.inv(linalg.root(checked.fit.factor_covariance[free, free]))
-    return whitening @ error_covariance(checked)[free, free] @ whitening

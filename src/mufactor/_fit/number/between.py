@@ -15,6 +15,8 @@ from .within import Found
 FEWEST_CONTRASTS = 4
 CAUTION = 1.2
 """Real units differ in how large their offsets are, which widens the spectrum of the noise."""
+LEAST_ROW_VARIANCE = 0.05
+"""As a share of the units' mean."""
 MOST_UNITS = 500
 """Of more, only the largest are looked at."""
 
@@ -27,19 +29,23 @@ def find_between(covariance: WithinCovariance, structure: Structure, within: Fou
     # A unit that lacks a modality would stand out for that alone.
     samples = problem.measured_samples
     features = np.flatnonzero((groups.feature_size[samples] > 0).all(axis=0))
-    if len(samples) <= FEWEST_CONTRASTS or len(features) <= within.loadings.shape[1] + FEWEST_CONTRASTS:
+    n_spare_features = len(features) - within.loadings.shape[1]
+    if not most or min(len(samples), n_spare_features) <= FEWEST_CONTRASTS:
         return found
 
     sd = np.sqrt(within.noise[features])
     means = regress_means(covariance, structure)[1][np.ix_(samples, features)] / sd
     sizes = problem.hierarchy.sample_sizes[samples].astype(float)
     units = [np.unique(level.unit_of_sample[samples], return_inverse=True)[1] for level in problem.hierarchy.levels]
-    for parent in parents_of(units):
+    for level, parent in zip(problem.hierarchy.levels[::-1], parents_of(units), strict=True):
         parent_means = mean_by(parent, means, parent.max() + 1)
         rows = np.argsort(-sizes[: len(parent)], kind="stable")[:MOST_UNITS]
         known = np.hstack([within.loadings, found])[features] / sd[:, None]
         deviations = (means - parent_means[parent])[rows]
-        of_level = _of_level(deviations, known, covariance.n_free.mean(), most)
+        # The donor factors that were asked for take the strongest.
+        asked = structure.factors_of_level(level)
+        n_asked = asked.stop - asked.start
+        of_level = _of_level(deviations, known, covariance.n_free.mean(), most + n_asked)[:, n_asked:]
         padded = np.zeros((problem.n_features, of_level.shape[1]))
         padded[features] = sd[:, None] * of_level
         found = np.hstack([found, padded])
@@ -58,26 +64,38 @@ def split_between(loadings: np.ndarray, unique: np.ndarray, n_contrasts: int) ->
 def _of_level(deviations: np.ndarray, known: np.ndarray, n_cells: float, most: int) -> np.ndarray:
     """Take the units' deviations (units, p) and the `known` loadings, both in units of the cells' noise."""
     axes = np.linalg.qr(known)[0]
-    along = deviations @ axes
-    residuals = deviations - along @ axes.T
-    variance = np.maximum((residuals**2).mean(axis=0), 1e-12)
-    residuals /= np.sqrt(variance)
-
+    residuals = deviations - deviations @ axes @ axes.T
     # An error of the known loadings shows in each unit in proportion to its scores.
     scores = deviations @ np.linalg.pinv(known).T
-    leak = scores @ scores.T / (n_cells * np.median(variance))
-    row_variance = np.maximum(np.median(residuals**2, axis=1), 1e-12)
-    row_covariance = np.diag(row_variance / row_variance.mean()) + leak
-    row_covariance += 1e-3 * np.eye(len(leak))
-    whitened = np.linalg.solve(linalg.root(row_covariance), residuals)
+    leak = scores @ scores.T / n_cells
 
-    squares, mixes = np.linalg.eigh(whitened @ whitened.T)
-    n_contrasts = int(np.count_nonzero(squares > 1e-4 * squares.mean()))
-    if n_contrasts < FEWEST_CONTRASTS:
-        return np.zeros((len(known), 0))
-    leading = mixes[:, ::-1][:, : min(most, n_contrasts // 2, len(known) // 3)]
-    loadings = whitened.T @ leading / np.sqrt(n_contrasts)
-    total = (whitened**2).sum(axis=0) / n_contrasts
-    unique = np.maximum(total - (loadings**2).sum(axis=1), 1e-4 * total + 1e-12)
-    strong = split_between(loadings, unique, n_contrasts).strong
-    return loadings @ strong * np.sqrt(variance / np.maximum(total, 1e-12))[:, None]
+    # Each unit is scaled by its own noise, which is what the factors that are taken so far leave.
+    left = residuals
+    leverage = np.zeros(len(residuals))
+    n_taken = 0
+    while True:
+        variance = np.maximum((left**2).mean(axis=0), 1e-12)
+        row_variance = np.median(left**2 / variance, axis=1) / np.maximum(1 - leverage, LEAST_ROW_VARIANCE)
+        row_variance = np.maximum(row_variance / max(row_variance.mean(), 1e-12), LEAST_ROW_VARIANCE)
+        root = linalg.root(np.diag(row_variance) + leak / np.median(variance))
+        whitened = np.linalg.solve(root, residuals)
+        strong_scores = _strong_scores(whitened, variance, most)
+        if strong_scores.shape[1] <= n_taken:
+            break
+        n_taken = min(strong_scores.shape[1], 2 * n_taken + 1)
+        taken = strong_scores[:, :n_taken]
+        left = root @ (whitened - taken @ (taken.T @ whitened))
+        leverage = (taken**2).sum(axis=1)
+    return residuals.T @ np.linalg.qr(root @ strong_scores)[0] / np.sqrt(len(residuals))
+
+
+def _strong_scores(values: np.ndarray, noise: np.ndarray, most: int) -> np.ndarray:
+    """Find the factors of `values` (units, p), as orthonormal scores. `noise` roughly weights the features."""
+    scaled = values / np.sqrt(noise)
+    squares, scores = np.linalg.eigh(scaled @ scaled.T)
+    n_contrasts = max(int(np.count_nonzero(squares > 1e-4 * np.median(squares) + 1e-10 * squares.max())), 1)
+    leading = scores[:, ::-1][:, : min(most, n_contrasts // 2, len(noise) // 3)]
+    loadings = scaled.T @ leading / np.sqrt(n_contrasts)
+    total = (scaled**2).sum(axis=0) / n_contrasts
+    unique = np.maximum(total - (loadings**2).sum(axis=1), 1e-6 * total + 1e-12)
+    return leading @ split_between(loadings, unique, n_contrasts).strong

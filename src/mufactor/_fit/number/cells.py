@@ -15,7 +15,7 @@ from ..._data import matrices
 from ..._data.matrices import Matrix
 from ..._data.source import Block
 from ..._model.problem import Modality
-from ..._util.grouping import mean_by, tiles
+from ..._util.grouping import mean_by, sum_by, tiles
 from ..exact.covariance import WithinCovariance
 from ..exact.scatter import project
 from .edge import noise_limit
@@ -24,6 +24,8 @@ from .rare import outlying_cells
 PRIOR_FEATURES = 20
 """A cell's noise is drawn toward that of all cells with the weight of so many features."""
 MOST_ROUNDS = 3
+SMALL_GROUP = 30
+CENTRINGS = 4
 
 
 class Screened(NamedTuple):
@@ -47,6 +49,17 @@ class _Rows(NamedTuple):
     @property
     def n_free(self) -> int:
         return len(self.cells) - int(np.count_nonzero(np.bincount(self.groups)))
+
+    @property
+    def n_centrings(self) -> int:
+        """In small groups, a noisy cell moves the mean that the others deviate from, so it must be weighted down."""
+        return CENTRINGS if self.n_free < (1 - 1 / SMALL_GROUP) * len(self.cells) else 1
+
+    def centred(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Centre `along` on the groups' weighted means, and give each cell's share of its group's."""
+        shares = 1 / (noise * np.bincount(self.groups, 1 / noise)[self.groups])
+        means = sum_by(self.groups, self.along * shares[:, None], self.groups.max() + 1)
+        return self.along - means[self.groups], shares
 
     def without(self, rows: np.ndarray) -> _Rows:
         cells, groups, along, beside = (np.delete(values, rows, axis=0) for values in self)
@@ -83,17 +96,21 @@ def screen(
 def _strong_axes(rows: _Rows, n_features: int) -> np.ndarray:
     """Take axes out of the cells' noise until no other is above the edge, (d, any)."""
     n_rows = np.full(n_features, rows.n_free)
-    free_share = 1 - 1 / np.bincount(rows.groups)[rows.groups]
     n_axes = rows.along.shape[1]
     axes = np.eye(n_axes)
     n_strong = 0
+    noise = np.ones(len(rows.cells))
+    along, share_of_mean = rows.centred(noise)
     leverage = np.zeros(len(rows.cells))
     while n_strong < n_axes:
-        weak = rows.along @ axes[:, n_strong:]
-        squares = rows.beside + np.einsum("nd,nd->n", weak, weak)
-        n_left = (n_features - n_strong) * np.maximum(free_share - leverage, 0)
-        noise = (squares + PRIOR_FEATURES * squares.sum() / n_left.sum()) / (n_left + PRIOR_FEATURES)
-        whitened = rows.along / np.sqrt(noise)[:, None]
+        for _ in range(rows.n_centrings):
+            weak = along @ axes[:, n_strong:]
+            squares = rows.beside + np.einsum("nd,nd->n", weak, weak)
+            n_left = (n_features - n_strong) * np.maximum(1 - share_of_mean - leverage, 0)
+            noise = (squares + PRIOR_FEATURES * squares.sum() / n_left.sum()) / (n_left + PRIOR_FEATURES)
+            if rows.n_centrings > 1:
+                along, share_of_mean = rows.centred(noise)
+        whitened = along / np.sqrt(noise)[:, None]
         values, axes = np.linalg.eigh(whitened.T @ whitened)
         values = values[::-1]
         axes = axes[:, ::-1]

@@ -27,6 +27,10 @@ class Count(NamedTuple):
     seeds: Seeds
     """Small modalities' own factors as programs, and those of donors and samples as free factors."""
 
+    @property
+    def n_factors(self) -> int:
+        return self.n_shared + self.seeds.of_programs.shape[1] + self.seeds.of_free.shape[1]
+
 
 def count_factors(
     engine: ExactEngine, structure: Structure, most: int, robust: bool, rng: np.random.Generator
@@ -35,14 +39,15 @@ def count_factors(
     most_with_programs = most + structure.n_programs
     covariance = WithinCovariance(engine.scatter, structure)
     of_channels = search_channels(covariance, most_with_programs, robust, rng)
-    kept = others_than(np.concatenate([channel.outlying for channel in of_channels]), engine.problem)
+    outlying = np.concatenate([channel.outlying for channel in of_channels])
+    kept = others_than(outlying, np.arange(engine.problem.n_cells), engine.problem)
     if len(kept) < engine.problem.n_cells:
         engine = ExactEngine(engine.problem.take(kept))
         covariance = WithinCovariance(engine.scatter, structure)
     within = gather(covariance, [channel.loadings for channel in of_channels], most_with_programs, rng)
 
     n_shared, is_unclaimed = _beside_programs(within, structure, covariance.n_free)
-    n_shared = min(n_shared, most)
+    n_shared = int(np.clip(n_shared - _count_linked(within, structure, covariance.n_free), 0, most))
     own = within.own[:, is_unclaimed][:, : most - n_shared]
     room = most - n_shared - own.shape[1]
     between = find_between(covariance, structure, within, room)[:, :room]
@@ -64,4 +69,13 @@ def _beside_programs(within: Found, structure: Structure, n_rows: np.ndarray) ->
                 is_unclaimed[nearest_own] = False
             else:
                 n_shared -= 1
-    return max(n_shared, 0), is_unclaimed
+    return n_shared, is_unclaimed
+
+
+def _count_linked(within: Found, structure: Structure, n_rows: np.ndarray) -> int:
+    """Count the shared factors that residual links stand for: they vanish with the links' first features."""
+    if not structure.n_links:
+        return 0
+    others = np.delete(np.arange(len(n_rows)), structure.loading_mask[:, structure.links].argmax(axis=0))
+    weak = split_at_edge(within.shared[others], within.noise[others], n_rows[others]).weak
+    return min(weak.shape[1], structure.n_links)

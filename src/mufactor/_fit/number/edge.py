@@ -13,6 +13,8 @@ from ..._util.spectrum import noise_edge
 
 MARGIN = 3.0
 """In Tracy-Widom scales above the Marchenko-Pastur edge. Gaussian noise gets there about twice in a thousand times."""
+PARTIAL_CAUTION = 1.08
+"""Noise gives slightly stronger factors where cells lack modalities."""
 MOST_OVERLAP = 0.1
 """A direction with more of its square among the factors found so far is only what their errors left over."""
 
@@ -34,7 +36,7 @@ def noise_limit(n_rows: np.ndarray, n_factors: int) -> float:
 
 
 def split_at_edge(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, caution: float = 1.0) -> Split:
-    """Take the directions above the edge out of the noise, until no other is above it. `caution` multiplies the edge.
+    """Take the directions above the edge out of the noise, until no other is above it. `caution` raises the edge.
 
     What isn't taken out counts as noise. So a column that fits only a feature's own variance has no strength.
     """
@@ -44,7 +46,7 @@ def split_at_edge(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, 
         n_strong = split.strong.shape[1]
         noise = unique + ((loadings @ split.weak) ** 2).sum(axis=1)
         values, mixes = _spectrum(loadings / np.sqrt(noise)[:, None], unique / noise)
-        n_above = np.count_nonzero(values > caution * noise_limit(n_rows, n_strong))
+        n_above = np.count_nonzero(values - 1 > caution * (noise_limit(n_rows, n_strong) - 1))
         if n_above <= n_strong:
             break
         split = Split(mixes[:, :n_above], mixes[:, n_above:])
@@ -53,7 +55,7 @@ def split_at_edge(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, 
 
 def split_by_modality(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, spans: list[slice]) -> Split:
     """Split as `split_at_edge` does, and then try what is left against each modality's own, lower edge."""
-    strong, weak = split_at_edge(loadings, unique, n_rows)
+    strong, weak = split_at_edge(loadings, unique, n_rows, PARTIAL_CAUTION if np.ptp(n_rows) else 1)
     for span in spans if len(spans) > 1 else []:
         left = loadings[span] @ weak
         own, others = split_at_edge(left, unique[span], n_rows[span] - strong.shape[1])

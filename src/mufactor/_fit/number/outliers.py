@@ -6,26 +6,54 @@ import numpy as np
 
 from ..._model.problem import Problem
 from ..._posterior.effects import Effects
+from ..._util.grouping import mean_by
 from ..._util.messages import logger
 from ..engine import Engine
 from ..solver import Solution
+from .rare import OUTLYING_SHARE, outlying_cells
+
+TAKEN_SHARE = 0.7
+"""Of a factor's variance, in a handful of cells. Only then is a fit with a given number of factors made again."""
+MOST_REFITS = 3
+"""Further outlying cells may show only when the first no longer take the factors."""
 
 
-def others_than(outlying: np.ndarray, problem: Problem) -> np.ndarray:
-    """List the cells to fit. A sample that would be left with no measured cell keeps all."""
-    samples = problem.hierarchy.sample_of_cell
-    is_kept = np.ones(problem.n_cells, dtype=bool)
+def outlying_among(samples: np.ndarray, scores: np.ndarray, share: float = OUTLYING_SHARE) -> np.ndarray:
+    """Find the cells that hold this share of some direction of the `scores`, within their `samples`."""
+    return outlying_cells(scores - mean_by(samples, scores, samples.max() + 1)[samples], share)
+
+
+def without_outliers(problem: Problem, scores: np.ndarray, is_rare: np.ndarray | None, kept: np.ndarray) -> np.ndarray:
+    """Take the outlying cells from those `kept`, if some of them have taken one of the rare factors."""
+    if is_rare is None or not is_rare.any():
+        return kept
+    samples = problem.hierarchy.sample_of_cell[kept]
+    takers = outlying_among(samples, scores[:, is_rare][kept], TAKEN_SHARE)
+    if not len(takers):
+        return kept
+    outlying = np.union1d(takers, outlying_among(samples, scores[kept]))
+    return others_than(outlying, kept, problem)
+
+
+def report_outliers(n_outlying: int) -> None:
+    if n_outlying:
+        logger.warning(
+            "%d outlying cells would take factors for themselves. They are scored, but don't shape the loadings.",
+            n_outlying,
+        )
+
+
+def others_than(outlying: np.ndarray, cells: np.ndarray, problem: Problem) -> np.ndarray:
+    """Take those at some positions from the `cells`. A sample that would have under two measured ones keeps all."""
+    samples = problem.hierarchy.sample_of_cell[cells]
+    is_kept = np.ones(len(cells), dtype=bool)
     is_kept[outlying] = False
-    n_left = np.bincount(samples, is_kept & problem.is_measured)
-    return np.flatnonzero(is_kept | (n_left[samples] == 0))
+    n_left = np.bincount(samples, is_kept & problem.is_measured[cells])
+    return cells[is_kept | (n_left[samples] < 2)]
 
 
 def rejoin(problem: Problem, whole: Engine, part: Engine, kept: np.ndarray, solution: Solution) -> Solution:
     """Carry the solution for the `kept` cells over to all of them. The parameters stay as they are."""
-    logger.warning(
-        "%d outlying cells would take factors for themselves. They are scored, but don't shape the loadings.",
-        problem.n_cells - len(kept),
-    )
     posterior = part.posterior(solution.state)
     known = Effects.of(posterior).known(problem)
     scores = known.location[problem.hierarchy.sample_of_cell]

@@ -18,17 +18,22 @@ COMPANION = 1 / 3
 """A cell that lies this share as far out as another is of its kind."""
 
 
-def rare_factors(scores: np.ndarray) -> np.ndarray:
-    """Mark the columns of `scores` (cells, K) that the cells far out hold much of."""
-    squares = np.subtract(scores, scores.mean(axis=0), dtype=np.float32)
+def rare_factors(scores: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Mark the columns of `scores` (cells, K) that the cells far out hold much of, among those `kept`."""
+    if len(kept) < len(scores):
+        scores = scores[kept]
+    ones = np.ones(len(scores), np.float32)
+    squares = scores.astype(np.float32)
+    squares -= ones @ squares / len(scores)
     squares *= squares
-    totals = squares.sum(axis=0)
-    held = squares.sum(axis=0, where=squares > FAR**2 * totals / len(scores))
+    totals = ones @ squares
+    squares *= squares > FAR**2 * totals / len(scores)
+    held = ones @ squares
     return held > HELD_SHARE * totals
 
 
-def outlying_cells(scores: np.ndarray) -> np.ndarray:
-    """Find the cells that, with no more than a handful of others, hold much of some direction of centred `scores`."""
+def outlying_cells(scores: np.ndarray, share: float = OUTLYING_SHARE) -> np.ndarray:
+    """Find the cells that, as one of a handful, hold this share of some direction of the centred `scores`."""
     n_cells = len(scores)
     handful = int(np.interp(n_cells, list(HANDFULS), list(HANDFULS.values()), left=0))
     is_outlying = np.zeros(n_cells, dtype=bool)
@@ -38,11 +43,9 @@ def outlying_cells(scores: np.ndarray) -> np.ndarray:
     has_variance = values > 1e-9 * values.max()
     whitened = scores @ (axes[:, has_variance] / np.sqrt(values[has_variance]))
     leverage = np.einsum("nk,nk->n", whitened, whitened)
-    for cell in np.flatnonzero(
-        leverage > max(OUTLYING_SHARE / handful, FAR**2 / n_cells + FAR_LEVERAGE * leverage.mean())
-    ):
+    for cell in np.flatnonzero(leverage > max(share / handful, FAR**2 / n_cells + FAR_LEVERAGE * leverage.mean())):
         shares = (whitened @ whitened[cell]) ** 2 / leverage[cell]
         kind = np.flatnonzero(shares > COMPANION**2 * leverage[cell])
-        if len(kind) <= handful and shares[kind].sum() > OUTLYING_SHARE:
+        if len(kind) <= handful and shares[kind].sum() > share:
             is_outlying[kind] = True
     return np.flatnonzero(is_outlying)

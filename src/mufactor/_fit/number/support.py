@@ -7,47 +7,63 @@ import scipy.linalg
 
 from ..._model.structure import Structure
 from ..._posterior.donors import DonorPosterior
+from ..._prepare.schema import Schema
 from ..._util import linalg
 from ..priors import PSI_DF, PSI_SHARE
 from .between import split_between
 from .edge import Split, split_at_edge, split_by_modality
 
+DEPTH_SHARE = 0.5
+"""A direction with more of its square in shifts of whole modalities is an error of their size factors."""
+
 
 class Support:
     """Sets the covariance that a fit implies against what noise gives. Its loadings must not have been shrunk."""
 
-    def __init__(self, donors: DonorPosterior, structure: Structure, mean_weight: np.ndarray, moderate: float) -> None:
+    def __init__(
+        self, donors: DonorPosterior, schema: Schema, structure: Structure, mean_weight: np.ndarray, moderate: float
+    ) -> None:
         problem = donors.problem
         hierarchy = problem.hierarchy
         parameters = donors.parameters
         self.donors = donors
         self.structure = structure
         self.information = mean_weight.copy()
-        n_cells = np.empty(problem.n_features)
         self.n_rows = np.empty(problem.n_features)
         """Each feature's degrees of freedom within samples."""
         for modality, is_observed in zip(problem.modalities, problem.observed.T, strict=True):
             features = modality.features
             self.information[features] *= modality.family.information_share(parameters.noise(features))
-            n_cells[features] = np.count_nonzero(is_observed)
-            self.n_rows[features] = n_cells[features] - len(hierarchy.samples_with(is_observed))
+            self.n_rows[features] = np.count_nonzero(is_observed) - len(hierarchy.samples_with(is_observed))
         self.n_rows = np.maximum(self.n_rows - np.count_nonzero(~problem.of_samples), 1)
         self.loadings = parameters.loadings * np.sqrt(self.information)[:, None]
         """In units of the noise."""
+        estimated = [
+            index for index, each in enumerate(schema.modalities) if each.depth.method not in ("none", "given")
+        ]
+        shifts = (problem.modality_of_feature[:, None] == estimated) * np.sqrt(self.information)[:, None]
+        self.depth_axes = shifts / np.linalg.norm(shifts, axis=0)
+        """The loadings that an error of each estimated size factor has."""
         self.unique = np.ones(problem.n_features)
         """The variance that the factors leave. A moderated noise is larger, by the degrees of freedom that they use."""
         if moderate:
             of_prior = moderate * PSI_DF * problem.has_variance * (1 - PSI_SHARE / parameters.dispersion)
-            n_left = np.maximum(self.n_rows - structure.n_factors + of_prior, 0.1)
-            self.unique = n_left / (self.n_rows if hierarchy.levels else n_cells)
+            n_values = self.n_rows if hierarchy.levels else self.n_rows + 1
+            self.unique = np.maximum(n_values - structure.n_factors + of_prior, 0.1) / n_values
 
-    def marks(self) -> np.ndarray:
-        """Mark each program that is above the noise, and a free factor for each direction of theirs that is."""
+    def marks(self, of_free: bool | np.ndarray | None = None) -> np.ndarray:
+        """Mark each program that is above the noise, and a free factor for each direction of theirs that is.
+
+        `of_free` holds the free factors' marks, or one for all, where they are known.
+        """
         structure = self.structure
         marks = np.zeros(structure.n_factors, dtype=bool)
         for program in range(structure.n_programs):
             marks[program] = self.of_programs(np.array([program])).size > 0
         free = np.arange(structure.n_factors)[structure.free]
+        if of_free is not None:
+            marks[free] = of_free
+            return marks
         strong = self.of_free()
         if strong.shape[1] in (0, len(free)):
             marks[free] = strong.size > 0
@@ -70,7 +86,7 @@ class Support:
         features = self.structure.loading_mask[:, columns[0]]
         loadings = self.loadings[np.ix_(features, columns)] @ self.root(columns)
         split = split_at_edge(loadings, self.unique[features], self.n_rows[features])
-        return self._with_levels(split, columns, features)
+        return self._with_levels(self._without_depth(split, columns), columns, features)
 
     def of_free(self) -> np.ndarray:
         """Find the supported mixes of the free factors, (free factors, any)."""
@@ -79,7 +95,20 @@ class Support:
         loadings = self.loadings[:, columns] @ self.root(columns)
         spans = [modality.features for modality in self.donors.problem.modalities]
         split = split_by_modality(loadings, self.unique, self.n_rows - structure.n_programs, spans)
-        return self._with_levels(split, columns, np.ones(len(loadings), dtype=bool))
+        return self._with_levels(self._without_depth(split, columns), columns, np.ones(len(loadings), dtype=bool))
+
+    def _without_depth(self, split: Split, columns: np.ndarray) -> Split:
+        """Leave out the weakest directions while they only mend size factors, which strong factors bend.
+
+        A stronger one stays, or it would take the place of a real factor.
+        """
+        if not self.depth_axes.size or not split.strong.size:
+            return split
+        loadings = self.loadings[:, columns] @ self.root(columns) @ split.strong
+        squares, mixes = np.linalg.eigh(loadings.T @ loadings)
+        shares = ((self.depth_axes.T @ loadings @ mixes) ** 2).sum(axis=0) / squares
+        n_errors = np.cumprod(shares > DEPTH_SHARE).sum()
+        return split._replace(strong=split.strong @ mixes[:, n_errors:])
 
     def _with_levels(self, split: Split, columns: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Add the directions that are weak within samples, but in which donors or samples differ beyond their noise."""

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 from ..exact.covariance import WithinCovariance
-from ..exact.within import LEAST_PSI, Covariance, Eigenvectors, PsiSearch
+from ..exact.within import LEAST_PSI, LEAST_SIGNAL, Covariance, Eigenvectors, PsiSearch
 from .cells import Screened, screen
 from .edge import is_new, noise_limit, split_at_edge, split_by_modality
 
@@ -20,8 +20,8 @@ SPARE_VECTORS = 6
 MOST_STEPS = 40
 RISES_TO_COME = 4
 """The search ends when the next eigenvalue would stay below the limit after this many more rises like its last."""
-SETTLED_VECTOR = 0.1
-"""In nats for each feature. A vector that would gain less is left as it is."""
+ALLOWED_ERROR = 0.1
+"""Of an eigenvalue, as a share of its excess over the limit."""
 SETTLED_PSI = 0.1
 """In nats for each feature."""
 FEW_FEATURES = 200
@@ -121,11 +121,13 @@ def _search(covariance: Covariance, most: int, rng: np.random.Generator) -> np.n
     search = Eigenvectors(covariance, width, noise.psi, rng)
     n_factors = 0
     psi_gain = 0.0
+    limit = noise_limit(covariance.n_free, 0)
     for _ in range(MOST_STEPS):
         before = search.values
-        search.step(
-            noise.psi, improvable=n_rows * search.remaining_gains(noise.psi) > SETTLED_VECTOR * n_features / 100
-        )
+        # Only the eigenvalues near the limit must be precise.
+        allowed = ALLOWED_ERROR * np.maximum(before - limit, ALLOWED_ERROR * (limit - 1))
+        errors = 2 * search.remaining_gains(noise.psi) * np.maximum(before, 1) / np.maximum(before - 1, LEAST_SIGNAL)
+        search.step(noise.psi, improvable=errors > np.minimum(allowed, limit - 1) / 4)
         level = ((covariance.variance / noise.psi).sum() - search.values[:n_factors].sum()) / (n_features - n_factors)
         limit = level * noise_limit(covariance.n_free, n_factors)
         n_above = min(int(np.count_nonzero(search.values > limit)), most)

@@ -47,9 +47,9 @@ class VariationalEngine:
     def __init__(self, problem: Problem, n_varying: int, *, lean: bool = False) -> None:
         """With `lean`, the posterior of very many cells has their variances, but shares covariances within bins."""
         self._whole_problem = problem
-        self._is_left_out = find_unmeasured(problem)
-        if self._is_left_out.any():
-            problem = problem.take(np.flatnonzero(~self._is_left_out))
+        self.is_left_out = find_unmeasured(problem)
+        if self.is_left_out.any():
+            problem = problem.take(np.flatnonzero(~self.is_left_out))
         self.problem = problem
         self.n_varying = n_varying
         # There are N K scores, and about p K parameters.
@@ -74,8 +74,8 @@ class VariationalEngine:
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> VariationalState:
         """Start from the known effects or the prior, and from these scores if there are any."""
-        if scores is not None and self._is_left_out.any():
-            scores = scores[~self._is_left_out]
+        if scores is not None and self.is_left_out.any():
+            scores = scores[~self.is_left_out]
         state = start.from_parameters(self.passes, parameters, scores, known)
         if scores is None and isinstance(state.precisions, BinnedPrecisions):
             state, _ = self._repeat_passes(state, tolerance=0.5)
@@ -100,8 +100,8 @@ class VariationalEngine:
     def posterior(self, state: VariationalState) -> Posterior:
         """Take a last E-step, and keep the whole posterior."""
         posterior = self.passes.posterior(state, self._keeps_covariances)
-        if self._is_left_out.any():
-            return with_unmeasured(posterior, self._whole_problem, self._is_left_out)
+        if self.is_left_out.any():
+            return with_unmeasured(posterior, self._whole_problem, self.is_left_out)
         return posterior
 
     def advance(self, state: VariationalState, summaries: Summaries, step: Step) -> VariationalState:
