@@ -1,6 +1,7 @@
 """Comparisons with simulated truth, and the real data as the scanpy and muon tutorials prepare them."""
 
 import warnings
+from dataclasses import replace
 
 import anndata
 import mudata
@@ -102,3 +103,9 @@ def imputed_coverage(seed):
     mf.tl.factor(mdata, 3, donor_key="donor", progress=False)
     imputed = mf.tl.impute(mdata, "adt")
     return np.mean((np.abs(imputed.X - truth) < 1.96 * np.sqrt(imputed.layers["variance"]))[hidden])
+
+
+def as_fitted(model):
+    """Take the shrinkage and the calibration off an estimator, which leaves the parameters that it was fitted with."""
+    model.fit_ = replace(model.fit_, shrunk_loadings=model.fit_.loadings, calibration=None)
+    return model

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from donor_designs import Experiment, covers
-from helpers import read_hao, read_kang, read_tcga
+from helpers import as_fitted, read_hao, read_kang, read_tcga
 from scipy import stats
 
 import mufactor as mf
@@ -51,7 +51,7 @@ def overall(data):
 def dense_scores(mdata, keys, without=()):
     """Weighted least squares of the units' mean features on the loadings."""
     var = mdata.var
-    loadings = mdata.varm["factor_loadings"]
+    loadings = as_fitted(mf.get.model(mdata)).components_.T
     values = np.hstack([modality.X for modality in mdata.mod.values()]).astype(float)
     cells_per_donor = mdata.n_obs / mdata.obs["donor"].nunique()
     weight = 1 / (var["factor_psi"] / cells_per_donor + var["factor_donor_var"])
@@ -380,7 +380,7 @@ def test_three_days_within_cell_types_in_hao(shared):
 
 
 def test_bulk_tumours_some_without_protein(shared):
-    mdata = fitted(read_tcga(shared), 5, donor_key=None)
+    mdata = fitted(read_tcga(shared), 5, donor_key=None, moderate=False, rotation="varimax")
     table = mf.tl.associate(mdata, "~ condition", independent=True).query("term == 'condition'")
     by_subtype = pd.DataFrame(mdata.obsm["X_factor"]).groupby(mdata.obs["condition"].to_numpy())
     anova = stats.f_oneway(*[scores for _, scores in by_subtype])

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import record_instances
+from helpers import as_fitted, record_instances
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import sparse, stats
 
 import mufactor as mf
 from mufactor._fit.exact import scatter
@@ -92,8 +92,8 @@ def test_likelihood_scores_and_variances(seed, n_modalities, missing, samples, o
     X, obs = random_design(seed, n_modalities, missing)
     labels = {"groups": obs["donor"], "samples": obs["sample"] if samples else None, "obs": obs}
     model = mf.FactorModel(2, max_iter=6, **options)
-    scores = model.fit_transform(X, **labels)
-    dense = Dense(model, X, obs, samples)
+    scores = model._fit(X, obs["donor"], labels["samples"], obs, None).scores[:, :2]
+    dense = Dense(as_fitted(model), X, obs, samples)
     mean, covariance = dense.scores()
     assert model.log_likelihood_ == pytest.approx(dense.log_likelihood(), abs=1e-6)
     assert model.score(X, **labels) * len(obs) == pytest.approx(dense.log_likelihood(), abs=1e-6)
@@ -129,16 +129,33 @@ def test_residuals_leave_one_entry_out():
     X, obs = random_design(1, missing=0)
     model = mf.FactorModel(2, residual_links=[(0, 7)])
     posterior = model._fit(X, obs["donor"], obs["sample"], None, None)
-    dense = Dense(model, X, obs, True)
+    dense = Dense(as_fitted(model), X, obs, True)
     residuals = np.vstack(posterior.total(lambda tile: [np.hstack([part.residuals() for part in tile])]))
     np.testing.assert_allclose(residuals.ravel(), dense.pull / np.sqrt(np.diag(dense.precision)), atol=1e-7)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_misfit_is_what_least_squares_leaves(monkeypatch, form, is_exact):
+    X, obs = random_design(6, missing=0, n_cells=200)
+    monkeypatch.setattr(Modality, "is_exact", is_exact)
+    model = mf.FactorModel(2, tol=1e-11)
+    misfit = model._fit({name: form(values) for name, values in X.items()}, obs["donor"], None, None, None).misfit
+    as_fitted(model)
+    whitened = (
+        np.hstack(list(X.values())) - model.mean_ - model.donor_effects_[obs["donor"]]
+    ) / model.noise_variance_**0.5
+    loadings = (model.components_ / model.noise_variance_**0.5).T
+    for index, columns in enumerate(model.modalities_.values()):
+        squares = np.linalg.lstsq(loadings[columns], whitened[:, columns].T)[1]
+        np.testing.assert_allclose(misfit[:, index], squares / len(loadings[columns]), atol=1e-3)
 
 
 def test_joint_draws_keep_the_shared_error():
     X, obs = random_design(2, n_modalities=3)
     model = mf.FactorModel(2)
     errors = model._fit(X, obs["donor"], obs["sample"], None, None).draw_errors(40_000, 2, np.random.default_rng(0))
-    covariance = Dense(model, X, obs, True).scores()[1]
+    covariance = Dense(as_fitted(model), X, obs, True).scores()[1]
     scale = np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
     np.testing.assert_allclose(np.cov(errors.reshape(40_000, -1).T) / scale, covariance / scale, atol=0.025)
 
@@ -167,5 +184,6 @@ def test_the_general_engine_agrees_with_the_exact_one(monkeypatch, options):
     assert general.objective_ == "variational_bound"
     assert general.log_likelihood_ == pytest.approx(exact.log_likelihood_, abs=1e-3)
     np.testing.assert_allclose(posterior.scores[:, :2], scores, atol=1e-3)
-    np.testing.assert_allclose(posterior.variances(2), variances, rtol=1e-3)
+    np.testing.assert_allclose(general.fit_.variances(posterior), variances, rtol=1e-3)
+    np.testing.assert_allclose(general.components_, exact.components_, atol=0.01)
     np.testing.assert_allclose(general.noise_variance_, exact.noise_variance_, rtol=1e-3)

@@ -371,6 +371,7 @@ class TestAQueryThatLacksFeatures:
 
     def test_gaussian_scores_are_those_of_the_joint_normal(self, form):
         reference, query = self.split("gaussian")
+        mf.tl.factor(reference, 2, donor_key="donor", moderate=False)
         kept = self.project_kept(query, reference, form)
         model = mf.get.model(reference)
         loadings = model.components_.T[self.KEPT]

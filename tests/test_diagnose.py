@@ -142,7 +142,7 @@ def test_factors_of_noise_are_flat_and_unreliable():
     adata = single(n_cells=200, n_features=400)
     table = faults.diagnosed(adata, {"n_factors": 5})
     assert part(adata, "flat_likelihood")["flagged"]
-    assert adata.obsm["factor_variance"].max() < 0.3
+    assert adata.obsm["factor_variance"][:, 3:].min() > 0.5
     assert table.loc["score_certainty", "value"] > 0.5
 
 

@@ -27,7 +27,7 @@ def test_a_spectrum_without_gaps_needs_few_steps_to_reach_the_maximum():
     values = np.linalg.eigvalsh(np.cov((X / np.sqrt(psi)).T, bias=True))
     terms = np.log(2 * np.pi * psi).sum() + (np.log(values[-20:]) + 1).sum() + values[:-20].sum()
     assert model.log_likelihood_ == pytest.approx(-len(X) * terms / 2, abs=1)
-    np.testing.assert_allclose((model.components_**2).sum(axis=0) + psi, X.var(axis=0), rtol=1e-3)
+    np.testing.assert_allclose(np.diag(model.get_covariance()), X.var(axis=0), rtol=1e-3)
 
 
 @pytest.mark.parametrize("has_samples", [False, True])

@@ -1,7 +1,7 @@
 import anndata
 import numpy as np
 import pytest
-from helpers import centred, recovery, rotated_truth
+from helpers import as_fitted, centred, recovery, rotated_truth
 from scipy import special, stats
 from scipy.linalg import orthogonal_procrustes
 
@@ -89,7 +89,7 @@ def simulate(name, n_cells, n_features, **options):
 def test_one_factor_agrees_with_quadrature(name):
     adata, likelihood = simulate(name, 300, 40, n_factors=1, n_donors=1, mean_count=1)
     mf.tl.factor(adata, 1, likelihood=likelihood, size_factor_key=False)
-    model, grid = mf.get.model(adata), np.linspace(-5, 5, 201)
+    model, grid = as_fitted(mf.get.model(adata)), np.linspace(-5, 5, 201)
     eta = model.mean_ + grid[:, None, None] * model.components_[0]
     values, df = adata.to_df().to_numpy(), model.degrees_of_freedom_.get("X")
     lower = adata.var["limit"].to_numpy() if name == "censored" else -np.inf

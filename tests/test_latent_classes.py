@@ -3,7 +3,7 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import read_kang, read_zhao
+from helpers import as_fitted, read_kang, read_zhao
 from mixtures import measure, neighbour_shares, simulate_mixture, simulate_scores
 from scipy import stats
 from sklearn.metrics import adjusted_rand_score
@@ -61,7 +61,7 @@ def test_measurements_are_the_least_squares_scores():
     mf.tl.factor(mdata, 6, donor_key="donor", latent_covariates="~ age")
     found, model = (
         read_measurements(ScoredCells.of(Stored(mdata, "factor")), pd.DataFrame(), None)[0],
-        mf.get.model(mdata),
+        as_fitted(mf.get.model(mdata)),
     )
     complete = ~mdata.obs["lacks"].to_numpy()
     values = np.hstack([mdata[name][mdata.obs_names[complete]].X for name in model.modalities_])

@@ -242,7 +242,8 @@ def test_score_pairs_draw_different_cells_in_random_order(fitted):
 
 @pytest.mark.parametrize("level", ["cells", "donors", "model"])
 def test_factor_correlation(fitted, level):
-    tables = {"cells": mf.get.scores(fitted).corr(), "donors": mf.get.donor_scores(fitted).corr(), "model": np.eye(3)}
+    tables = {"cells": mf.get.scores(fitted).corr(), "donors": mf.get.donor_scores(fitted).corr()}
+    tables["model"] = fitted.uns["factor"]["factor_covariance"]
     drawn = mf.pl.factor_correlation(fitted, level, show=False).images[0].get_array()
     np.testing.assert_allclose(drawn, tables[level], atol=1e-9)
 

@@ -4,6 +4,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import as_fitted
 from scipy import stats
 from sklearn.base import clone
 
@@ -98,7 +99,7 @@ class TestGeneSets:
         adata = processes("gaussian")
         adata.X[:, :8] += np.random.default_rng(1).normal(0, 0.25, (N_CELLS, 1))
         mf.tl.factor(adata, 4, programs={"first": genes(slice(8))}, **options)
-        model = mf.get.model(adata)
+        model = as_fitted(mf.get.model(adata))
         covariance = model.components_.T @ model.factor_covariance_ @ model.components_ + np.diag(model.noise_variance_)
         dense = stats.multivariate_normal(adata.X.mean(axis=0), covariance).logpdf(adata.X).sum()
         assert model.log_likelihood_ == pytest.approx(dense, abs=0.05)

@@ -75,7 +75,7 @@ def test_scattered_gaps_come_close_to_lavaan(folder):
 
 
 def test_varimax_matches_factanal(folder):
-    data, _, expected = fit_case(folder, "no_donors")
+    data, _, expected = fit_case(folder, "no_donors", rotation="varimax")
     theirs = np.array(expected["varimax_standardised_loadings"])
     np.testing.assert_allclose(mf.get.loadings(data).T, theirs, atol=2e-3)
 

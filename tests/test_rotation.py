@@ -20,8 +20,8 @@ def overlapping_loadings(rng, n_features=90):
     return loadings
 
 
-def criterion(loadings):
-    return stats.gmean(loadings**2 + 0.001, axis=1).sum()
+def criterion(loadings, weights):
+    return weights @ stats.gmean(loadings**2 + 0.001, axis=1)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -29,16 +29,21 @@ def test_geomin_ends_at_a_minimum_from_any_axes(seed):
     rng = np.random.default_rng(seed)
     uncorrelated = (overlapping_loadings(rng) + rng.normal(0, 0.02, (90, 3))) @ np.linalg.cholesky(CORRELATION)
     loadings = uncorrelated @ stats.ortho_group.rvs(3, random_state=seed)
-    basis = geomin(loadings, n_cells=10_000)
+    modality = np.arange(90) // 70
+    basis = geomin(loadings, 10_000, modality)
+    sizes = np.linalg.norm(loadings, axis=1)
+    weights = np.r_[sizes[:70] / (sizes[:70].sum() + 1), sizes[70:] / (sizes[70:].sum() + 1)]
     np.testing.assert_allclose(np.linalg.norm(np.linalg.inv(basis), axis=1), 1)
 
     def of_inverse(flat):
         inverse = flat.reshape(3, 3)
-        return criterion(loadings @ np.linalg.inv(inverse / np.linalg.norm(inverse, axis=1, keepdims=True)))
+        return criterion(loadings @ np.linalg.inv(inverse / np.linalg.norm(inverse, axis=1, keepdims=True)), weights)
 
     best = optimize.minimize(of_inverse, np.linalg.inv(basis).ravel() + rng.normal(0, 0.01, 9))
-    assert criterion(loadings @ basis) == pytest.approx(best.fun, rel=1e-7)
-    assert criterion(uncorrelated @ geomin(uncorrelated, n_cells=10_000)) == pytest.approx(best.fun, rel=1e-7)
+    assert criterion(loadings @ basis, weights) == pytest.approx(best.fun, rel=1e-7)
+    assert criterion(uncorrelated @ geomin(uncorrelated, 10_000, modality), weights) == pytest.approx(
+        best.fun, rel=1e-7
+    )
 
 
 def test_the_sparse_rotation_finds_correlated_processes_that_varimax_mixes():
@@ -54,3 +59,15 @@ def test_the_sparse_rotation_finds_correlated_processes_that_varimax_mixes():
 
     assert worst_leak("sparse") < 0.08
     assert worst_leak("varimax") > 0.25
+
+
+def test_surplus_factors_leave_the_real_ones_alone_whatever_the_seed():
+    rng = np.random.default_rng(0)
+    truth = rng.multivariate_normal(np.zeros(3), CORRELATION, 500)
+    values = truth @ overlapping_loadings(rng, 300).T + rng.normal(0, 1, (500, 300))
+    expected = mf.FactorModel(3).fit_transform(values)
+    for seed in range(3):
+        model = mf.FactorModel(12, random_state=seed)
+        scores = model.fit_transform(values)
+        assert model.supported_.tolist() == [True] * 3 + [False] * 9
+        assert np.diag(np.corrcoef(scores[:, :3].T, expected.T), k=3).min() > 0.999

@@ -31,12 +31,15 @@ def test_slots():
     record = mdata.uns["factor"]
     assert list(record["donors"]) == ["donor1", "donor2", "donor3", "donor4"] and record["converged"]
     assert record["params"]["donor_key"] == "donor" and record["params"]["n_factors"] == 2
-    np.testing.assert_allclose(record["factor_covariance"], np.eye(2), atol=1e-3)
+    np.testing.assert_allclose(np.diag(record["factor_covariance"]), 1)
 
     standardised, scores = mf.get.loadings(mdata).to_numpy(), mdata.obsm["X_factor"]
+    by_modality = np.split(standardised, [40], axis=1)
+    explained = np.array([np.sum(record["factor_covariance"] @ part * part) for part in by_modality]) + 1
+    weights = np.repeat(explained.mean() / explained, [40, 8])
     np.testing.assert_allclose(
         mdata.obsm["X_factor_scaled"] @ mdata.obsm["X_factor_scaled"].T,
-        scores @ standardised @ standardised.T @ scores.T,
+        scores @ (standardised * weights) @ standardised.T @ scores.T,
         atol=1e-8,
     )
     shares = mf.get.variance_explained(mdata, by="feature")
@@ -51,7 +54,7 @@ def test_slots():
 def test_an_oblique_rotation_describes_the_same_model(oblique):
     mdata = mf.datasets.simulate(500, {"rna": 40}, n_factors=3)
     models = [
-        mf.get.model(mf.tl.factor(mdata, 3, donor_key="donor", rotation=r, copy=True))
+        mf.get.model(mf.tl.factor(mdata, 3, donor_key="donor", rotation=r, moderate=False, copy=True))
         for r in (oblique, "varimax", None)
     ]
     for model in models:

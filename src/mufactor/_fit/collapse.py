@@ -32,7 +32,7 @@ def with_scale_restored(engine: Engine, structure: Structure, solution: Solution
     posterior = engine.posterior(solution.state)
     parameters = posterior.parameters
     information = Information.of(posterior.problem, structure, parameters, mean_weight)
-    anchors = Anchors.of(posterior, structure, Anchors.choose(posterior.problem.observed))
+    anchors = Anchors.of(posterior, information, Anchors.choose(posterior.problem.observed))
     free = structure.free
     root = linalg.root(information.spread[free, free])
     loadings = parameters.loadings.copy()

@@ -17,6 +17,7 @@ from .._posterior.effects import Effects
 from .._posterior.imputation.corrected import Transfer
 from .._posterior.information import Information
 from .._prepare.layout import Layout
+from .._util import linalg
 from .collapse import with_scale_restored
 from .loadings import posterior_of_loadings
 from .number.choice import Solved
@@ -43,8 +44,7 @@ def finish(problem: Problem, options: Options, solved: Solved) -> tuple[FitResul
         free_are_supported = np.arange(rotated.n_free) < signal.shape[1]
     unrotated = solution.state.parameters
     feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))
-    n_measured = int(problem.is_measured.sum())
-    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], rotated, options.rotation, n_measured, signal)
+    basis = canonical_basis(unrotated.loadings / feature_sd[:, None], problem, rotated, options.rotation, signal)
     posterior = engine.posterior(engine.change_basis(solution.state, basis))
     parameters = posterior.parameters
     information = Information.of(problem, structure, parameters, mean_weight)
@@ -92,7 +92,7 @@ def _signal(solution: Solution, layout: Layout, options: Options, mean_weight: n
 
 def _basis_between(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Find the mixes of some loadings that give others."""
-    return np.linalg.pinv(old.T @ old, hermitian=True) @ (old.T @ new)
+    return linalg.pseudo_inverse(old.T @ old) @ (old.T @ new)
 
 
 def _variance_parts(

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._model.structure import Structure
 from .._util.grouping import each_pattern
 from .._util.subsample import top_up
 from .cells import Posterior
@@ -26,6 +25,8 @@ from .prediction import Prediction
 N_ANCHORS = 1000
 """For each modality."""
 FEWEST_ANCHORS = 8
+FEWEST_RESIDUALS = 5
+"""A modality with fewer degrees of freedom beside the factors says nothing of a cell's noise."""
 SIGNIFICANT = 2
 """In standard errors. A smaller departure from the model is ignored, and a larger one counts ever more fully."""
 
@@ -47,13 +48,23 @@ class Anchors(NamedTuple):
         return top_up(np.arange(0), observed & has_several, N_ANCHORS, rng=None)
 
     @classmethod
-    def of(cls, posterior: Posterior, structure: Structure, cells: np.ndarray) -> Anchors:
-        n_varying = structure.n_varying
-        observed = posterior.problem.observed[cells]
-        gradients = np.zeros((0, observed.shape[1], n_varying))
+    def of(cls, posterior: Posterior, information: Information, cells: np.ndarray) -> Anchors:
+        problem = posterior.problem
+        parameters = posterior.parameters
+        structure = information.structure
+        varying = slice(structure.n_varying)
+        observed = problem.observed[cells]
+        gradients = np.zeros((0, observed.shape[1], structure.n_varying))
         if len(cells):
-            work = partial(_gradients, posterior.parameters.loadings[:, :n_varying])
-            gradients = np.concatenate(posterior.total(work, cells))
+            gradients = np.concatenate(posterior.total(partial(_gradients, parameters.loadings[:, varying]), cells))
+            # They balance the prior's, but for what an approximate posterior leaves. A Newton step takes that off.
+            prior_means = posterior.shared.donors.location[problem.hierarchy.sample_of_cell[cells]]
+            prior_means += problem.design[cells] @ parameters.latent_coefficients.T
+            of_prior = (prior_means - posterior.scores[cells])[:, varying] @ information.prior_precision
+            steps = gradients.sum(axis=1) + of_prior
+            for modalities, rows in each_pattern(observed):
+                steps[rows] = steps[rows] @ information.model_covariance(modalities)
+            gradients -= (steps @ information.fitted).swapaxes(0, 1) * observed[:, :, None]
         scores = posterior.scores[cells, : structure.n_factors]
         return cls(observed, scores.astype(np.float32), gradients.astype(np.float32))
 
@@ -77,8 +88,6 @@ class Correction(NamedTuple):
     """How far the anchors' errors exceed even that. It is indefinite."""
     excess_noise: np.ndarray
     """The errors' covariance times the relative standard error of a variance."""
-    typical_misfit: np.ndarray
-    """Of each modality. Without others to pull the scores away, it is fitted more closely."""
 
     def scores(self, scores: np.ndarray) -> np.ndarray:
         return self.intercept + scores @ self.slopes
@@ -118,14 +127,13 @@ class Calibration:
         misfit_weight = np.zeros(len(problem.modalities))
         for index in range(len(problem.modalities)):
             misfit = posterior.misfit[observed[:, index], index]
-            if not misfit.any():
+            n_left = information.n_values[index] - information.structure.n_varying
+            if n_left < FEWEST_RESIDUALS or not misfit.any():
                 continue
             typical_misfit[index] = misfit.mean()
-            n_absorbed = np.vdot(information.fitted[index], information.model_covariance(observed.any(axis=0)))
-            chance_variance = 2 / max(information.n_values[index] - n_absorbed, 1)
             found_variance = max(np.var(misfit / misfit.mean()), 1e-300)
-            misfit_weight[index] = max(1 - chance_variance / found_variance, 0)
-        anchors = Anchors.of(posterior, information.structure, Anchors.choose(observed))
+            misfit_weight[index] = max(1 - 2 / n_left / found_variance, 0)
+        anchors = Anchors.of(posterior, information, Anchors.choose(observed))
         return cls(information, anchors, typical_misfit, misfit_weight)
 
     def scores(self, scores: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -143,10 +151,13 @@ class Calibration:
         variances = posterior.own_variances(factors.stop)
         for modalities, cells in each_pattern(posterior.problem.observed):
             correction = self.correction(modalities)
+            added = correction.added_variance
             if self.misfit_weight[modalities].any():
-                extra_noise = (posterior.misfit[cells] / correction.typical_misfit - 1) * self.misfit_weight
-                variances[cells] *= self._scale_for(extra_noise[:, modalities], modalities)
-            variances[cells] += correction.added_variance
+                extra_noise = (posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight
+                scale = self._scale_for(extra_noise[:, modalities], modalities)
+                variances[cells] *= scale
+                added = added * np.maximum(scale, 1, out=scale)
+            variances[cells] += added
         variances += posterior.shared_variances(factors.stop)
         return variances
 
@@ -172,7 +183,7 @@ class Calibration:
         n_factors = information.structure.n_factors
         factors = np.s_[:n_factors, :n_factors]
         nothing = np.zeros((n_factors, n_factors))
-        correction = Correction(np.zeros(n_factors), np.eye(n_factors), nothing, nothing, nothing, self.typical_misfit)
+        correction = Correction(np.zeros(n_factors), np.eye(n_factors), nothing, nothing, nothing)
         if not modalities.any():
             return correction
         honest = information.honest_covariance(modalities)[factors]
@@ -197,17 +208,7 @@ class Calibration:
         return correction._replace(
             excess=of_anchors + error_covariance - honest,
             excess_noise=error_covariance * np.sqrt(2 / len(rows)),
-            typical_misfit=self._misfit_with_only(modalities, self.anchors.gradients[rows]),
         )
-
-    def _misfit_with_only(self, modalities: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-        """Find the typical misfit once scores have given up what the other modalities' `gradients` did to them."""
-        information = self.information
-        gains = gradients[:, ~modalities].sum(axis=1) @ information.model_covariance(modalities)
-        of_slope = 2 * np.einsum("amv,av->m", gradients, gains)
-        of_curvature = np.einsum("mvw,vw->m", information.fitted, gains.T @ gains)
-        change = (of_slope + of_curvature) / len(gains) / information.n_values
-        return np.maximum(self.typical_misfit + change, self.typical_misfit / 2)
 
     def _scale_for(self, extra_noise: np.ndarray, modalities: np.ndarray) -> np.ndarray:
         """Find the factor on each cell's variances, (cells, K), from its noise beyond the typical in these modalities.

@@ -47,7 +47,8 @@ class Posterior:
     weight: np.ndarray
     """Each sample's summed weights, (samples, p)."""
     misfit: np.ndarray
-    """Each cell's mean squared residual over ψ, (cells, modalities). It is zero unless the family is Gaussian."""
+    """Each cell's mean square over ψ of what no scores could fit, (cells, modalities). Zero for other families than the
+    Gaussian."""
     known_covariance: np.ndarray | None = None
     """What effects that were taken as known add to each group's covariance, (groups, L, L)."""
     own_variance: np.ndarray | None = None

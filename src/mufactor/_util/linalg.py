@@ -131,6 +131,11 @@ def symmetric(matrices: np.ndarray) -> np.ndarray:
     return (matrices + matrices.mT) / 2
 
 
+def pseudo_inverse(matrix: np.ndarray) -> np.ndarray:
+    """Invert a positive semi-definite matrix in the directions in which it is clearly above zero."""
+    return np.linalg.pinv(matrix, rtol=1e-10, hermitian=True)
+
+
 def root(matrices: np.ndarray) -> np.ndarray:
     """Symmetric square root of positive semi-definite matrices."""
     values, vectors = np.linalg.eigh(matrices)

@@ -16,7 +16,8 @@ def variance_explained(
     A factor's column is its variation among the cells of one donor or sample. `donors` is all variation between
     donors, along the factors and off them, and likewise `samples`. Where the model has them there are also columns
     for donor factors, `covariates` and `latent_covariates`, and `shared` for what correlated terms explain
-    jointly, which can be negative. For counts and binary data the shares are on the log or logit scale.
+    jointly, which can be negative. What the uncertain part of a loading may explain counts as `residual`.
+    For counts and binary data the shares are on the log or logit scale.
 
     Parameters
     ----------
@@ -35,7 +36,7 @@ def variance_explained(
     >>> mdata = mf.datasets.simulate(n_cells=600, n_factors=2)
     >>> mf.tl.factor(mdata, 2, donor_key="donor")
     >>> list(mf.get.variance_explained(mdata))
-    ['Factor1', 'Factor2', 'donors', 'residual']
+    ['Factor1', 'Factor2', 'shared', 'donors', 'residual']
     """
     if by not in ("modality", "feature"):
         raise ValueError(unknown("`by`", by, ("modality", "feature")))

@@ -1,4 +1,4 @@
-"""The pass that ends an exact fit or projection: every cell's scores, and how far its values lie from them."""
+"""The pass that ends an exact fit or projection: every cell's scores, and what no scores could fit."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from ..._data import matrices
 from ..._data.source import Block
 from ..._model.parameters import Parameters
 from ..._model.problem import Problem
+from ..._util import linalg
 from ..._util.grouping import each_group
 from .group_posterior import GroupPosterior, times_each
 from .groups import Groups
@@ -20,7 +21,7 @@ def score_cells(problem: Problem, groups: Groups, fit: GroupPosterior) -> tuple[
 
 
 class _Scorer:
-    """Scores one block. Its regressors are the design's deviations from the group's mean, and then the scores."""
+    """Scores one block. Slopes are those of the covariates that vary within groups, and then the loadings."""
 
     def __init__(self, problem: Problem, groups: Groups, fit: GroupPosterior) -> None:
         parameters: Parameters = fit.parameters
@@ -40,12 +41,12 @@ class _Scorer:
         self.raw_precision = precision / problem.scale**2
         self.raw_baselines = []
         self.projected_baselines = []
-        self.grams = []
+        self.inverse_grams = []
         for modality in self.modalities:
             features = modality.features
             self.raw_baselines.append(modality.center + modality.scale * baseline[:, features])
             self.projected_baselines.append(baseline[:, features] @ self.weighted_slopes[features])
-            self.grams.append(slopes[features].T @ self.weighted_slopes[features])
+            self.inverse_grams.append(linalg.pseudo_inverse(slopes[features].T @ self.weighted_slopes[features]))
 
     def __call__(self, block: Block, groups: np.ndarray, design: np.ndarray) -> tuple[list, list]:
         n_cells, n_design = design.shape
@@ -61,12 +62,11 @@ class _Scorer:
                 scores[cells] += design[cells] @ self.design_weights[pattern]
         scores += self.group_scores[groups]
 
-        regressors = np.hstack([design, scores]) if n_design else scores
         misfit = np.zeros((n_cells, len(block)))
         for index, (modality, part, cells) in enumerate(zip(self.modalities, block, rows, strict=True)):
             precision = self.raw_precision[modality.features]
             squares = matrices.row_squares(part.matrix, groups[cells], self.raw_baselines[index], precision)
             cross = projections[index] - self.projected_baselines[index][groups[cells]]
-            squares += np.einsum("nd,nd->n", regressors[cells], regressors[cells] @ self.grams[index] - 2 * cross)
+            squares -= np.einsum("nd,nd->n", cross @ self.inverse_grams[index], cross)
             misfit[cells, index] = np.maximum(squares, 0) / max(modality.present.sum(), 1)
         return [scores], [misfit]

@@ -12,7 +12,7 @@ from ..._model.families import Sites
 from ..._posterior.unshrunk import working_values
 from ..._util import linalg, scratch
 from ..._util.grouping import ByGroup, sum_by
-from .cell_pass import CellInputs, CellPass, SampleSums, Tile
+from .cell_pass import CellInputs, CellPass, SampleSums, Terms, Tile
 from .precisions import FullErrors, FullFrame
 
 
@@ -68,7 +68,7 @@ class LastPass:
                 places = tile.places[tile.rows(index)]
                 projections[places, index] = self._project(tile, index, mean, of_modality)
                 if cell_pass.terms[index].modality.family.is_conjugate:
-                    misfit[places, index] = _misfit(of_modality, cell_pass.terms[index].noise.dispersion)
+                    misfit[places, index] = _misfit(of_modality, cell_pass.terms[index])
             deviations[tile.places] = tile.cells.deviations + cell_pass.step(tile, sites, errors)
             covariances[tile.places] = errors.covariance[kept].T
             by_sample.add(tile, [(each.weight, each.gradient) for each in sites])
@@ -99,6 +99,13 @@ class LastPass:
         return working_values(modality.family, eta, sites, typical_weight) @ self.weighted_loadings[modality.features]
 
 
-def _misfit(sites: Sites, psi: np.ndarray) -> np.ndarray:
-    """Average each cell's squared Gaussian residuals over ψ."""
-    return sites.gradient**2 @ psi / np.maximum(np.count_nonzero(sites.weight, axis=1), 1)
+def _misfit(sites: Sites, terms: Terms) -> np.ndarray:
+    """Average each cell's squared Gaussian residuals over ψ, less the part that other scores would remove."""
+    psi = terms.noise.dispersion.astype(float)
+    n_values = np.maximum(np.count_nonzero(sites.weight, axis=1), 1)
+    weighted = terms.loadings.T * (terms.modality.present / psi)
+    pull = sites.gradient @ terms.loadings
+    # A cell with gaps is taken to have its share of the information.
+    removable = np.einsum("nk,nk->n", pull @ linalg.pseudo_inverse(weighted @ terms.loadings), pull)
+    removable *= terms.modality.present.sum() / n_values
+    return np.maximum(sites.gradient**2 @ psi - removable, 0) / n_values

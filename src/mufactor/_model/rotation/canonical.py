@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..problem import Problem
 from ..structure import Structure
 from .geomin import geomin
 from .varimax import promax, varimax
@@ -12,7 +13,7 @@ OBLIQUE_ROTATIONS = ("sparse", "promax")
 
 
 def canonical_basis(
-    standardised: np.ndarray, structure: Structure, rotation: str | None, n_cells: int, signal: np.ndarray | None = None
+    standardised: np.ndarray, problem: Problem, structure: Structure, rotation: str | None, signal: np.ndarray | None
 ) -> np.ndarray:
     """Find the basis (L, L), for `Parameters.change_basis`, from all latent columns' standardised loadings (p, L).
 
@@ -24,12 +25,12 @@ def canonical_basis(
     basis = np.eye(standardised.shape[1])
     signal = basis[free, free] if signal is None else signal
     strong, weak = np.hsplit(np.linalg.qr(signal, mode="complete")[0], [signal.shape[1]])
-    of_strong = strong @ _rotate(standardised[:, free] @ strong, rotation, n_cells)
-    of_weak = weak @ _rotate(standardised[:, free] @ weak, None, n_cells)
+    of_strong = strong @ _rotate(standardised[:, free] @ strong, rotation, problem)
+    of_weak = weak @ _rotate(standardised[:, free] @ weak, None, problem)
     basis[free, free] = np.hstack([of_strong, of_weak])
     # Donor factors always stay uncorrelated.
     donor_rotation = None if rotation is None else "varimax"
-    basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation, n_cells)
+    basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation, problem)
 
     rotated = standardised @ basis
     summed_cubes = (rotated * rotated * rotated).sum(axis=0)
@@ -37,13 +38,13 @@ def canonical_basis(
     return basis * np.where(summed_cubes < 0, -1, 1)
 
 
-def _rotate(loadings: np.ndarray, method: str | None, n_cells: int) -> np.ndarray:
+def _rotate(loadings: np.ndarray, method: str | None, problem: Problem) -> np.ndarray:
     """Start from the principal axes, rotate them, and order them by the variance that they explain."""
     _, axes = np.linalg.eigh(loadings.T @ loadings)
     basis = axes[:, ::-1]
     if loadings.shape[1] > 1:
         if method == "sparse":
-            basis = basis @ geomin(loadings @ basis, n_cells)
+            basis = basis @ geomin(loadings @ basis, int(problem.is_measured.sum()), problem.modality_of_feature)
         elif method == "promax":
             basis = basis @ promax(loadings @ basis)
         elif method == "varimax":

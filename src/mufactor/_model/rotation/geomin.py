@@ -11,26 +11,35 @@ NEGLIGIBLE_SQUARE = 0.001
 """A squared standardised loading below this counts as zero."""
 NOISE_MULTIPLE = 2
 """So does one below this many times its sampling variance, whose noise would give the criterion false peaks."""
+LEAST_SIZE = 1
+"""Added to each modality's summed sizes, so that one of pure noise isn't magnified."""
 START_TOLERANCE = 1e-3
 TOLERANCE = 1e-6
 LARGEST_COUPLING = 0.8
 """Keeps the curvature of each pair of axes positive definite."""
 
 
-def geomin(loadings: np.ndarray, n_cells: int) -> np.ndarray:
-    """Find oblique axes (K, K) for standardised loadings (p, K), starting from varimax."""
+def geomin(loadings: np.ndarray, n_cells: int, modality: np.ndarray) -> np.ndarray:
+    """Find oblique axes (K, K) for standardised loadings (p, K), starting from varimax.
+
+    A feature counts by the size of its loadings, or thousands of noisy ones would outvote a factor's few. Each
+    `modality` has the same say.
+    """
+    sizes = np.linalg.norm(loadings, axis=1)
+    weights = sizes / (np.bincount(modality, sizes) + LEAST_SIZE)[modality]
     negligible = max(NEGLIGIBLE_SQUARE, NOISE_MULTIPLE / n_cells)
-    return best_basis(_Geomin(loadings, negligible, varimax(loadings, START_TOLERANCE)), TOLERANCE)
+    return best_basis(_Geomin(loadings, weights, negligible, varimax(loadings, START_TOLERANCE)), TOLERANCE)
 
 
 class _Geomin:
-    """The sum over features of the geometric mean of `loading² + negligible`, times -K / 2.
+    """The weighted sum over features of the geometric mean of `loading² + negligible`, times -K / 2.
 
     A step E adds `E[l, k]` times the loadings of factor l to those of factor k. The factors are then scaled back to a
     variance of one, which changes the loadings of l by the share `-E[l, k] Φ[l, k]`.
     """
 
-    def __init__(self, loadings: np.ndarray, negligible: float, basis: np.ndarray) -> None:
+    def __init__(self, loadings: np.ndarray, weights: np.ndarray, negligible: float, basis: np.ndarray) -> None:
+        self.weights = weights
         self.loadings = loadings
         self.negligible = negligible
         inverse = np.linalg.inv(basis)
@@ -41,7 +50,7 @@ class _Geomin:
         rotated = loadings @ self.basis
         squares = rotated * rotated
         padded = squares + negligible
-        geometric_means = np.exp(np.log(padded).mean(axis=1))
+        geometric_means = weights * np.exp(np.log(padded).mean(axis=1))
         self.criterion = -geometric_means.sum() * len(basis) / 2
         weight = geometric_means[:, None] / padded
         cost = rotated.T @ (weight * rotated)
@@ -62,4 +71,4 @@ class _Geomin:
         return (self.curvature.T * slopes - self.coupling * slopes.T) / determinant
 
     def turned(self, step: np.ndarray) -> _Geomin:
-        return _Geomin(self.loadings, self.negligible, self.basis + self.basis @ step)
+        return _Geomin(self.loadings, self.weights, self.negligible, self.basis + self.basis @ step)
