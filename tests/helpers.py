@@ -109,3 +109,9 @@ def as_fitted(model):
     """Take the shrinkage and the calibration off an estimator, which leaves the parameters that it was fitted with."""
     model.fit_ = replace(model.fit_, shrunk_loadings=model.fit_.loadings, calibration=None)
     return model
+
+
+def container(**matrices):
+    """Make a MuData of some matrices with the same cells."""
+    frames = {name: pd.DataFrame(values).add_prefix(name).rename(str) for name, values in matrices.items()}
+    return mudata.MuData({name: anndata.AnnData(frame) for name, frame in frames.items()})

@@ -3,8 +3,8 @@
 import anndata
 import mudata
 import numpy as np
-import pandas as pd
 import pytest
+from helpers import container
 
 import mufactor as mf
 
@@ -83,22 +83,14 @@ def test_a_wide_assay_in_few_patients_keeps_its_scale(shared):
     mf.tl.factor(mdata, 10)
     proteins = mdata["protein"]
     used = proteins.var["factor_used"].to_numpy()
-    implied = mf.get.model(mdata).total_variance_[-proteins.n_vars :][used]
+    implied = np.diag(mf.get.model(mdata).get_covariance())[-proteins.n_vars :][used]
     assert np.median(implied / np.nanvar(proteins.X[:, used], axis=0)) < 1.5
 
 
 def test_a_small_modality_keeps_its_say_in_the_embedding():
     rng = np.random.default_rng(0)
     truth = rng.normal(size=(800, 2))
-    sizes = {"rna": 600, "adt": 20}
-    mdata = mudata.MuData(
-        {
-            name: anndata.AnnData(
-                pd.DataFrame(truth[:, [index]] + rng.normal(size=(800, size))).add_prefix(name).rename(str)
-            )
-            for index, (name, size) in enumerate(sizes.items())
-        }
-    )
+    mdata = container(rna=truth[:, :1] + rng.normal(size=(800, 600)), adt=truth[:, 1:] + rng.normal(size=(800, 20)))
     mf.tl.factor(mdata, 2)
     spread = mdata.obsm["X_factor_scaled"].var(axis=0)
     assert spread.min() / spread.max() > 0.8

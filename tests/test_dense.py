@@ -142,10 +142,9 @@ def test_misfit_is_what_least_squares_leaves(monkeypatch, form, is_exact):
     model = mf.FactorModel(2, tol=1e-11)
     misfit = model._fit({name: form(values) for name, values in X.items()}, obs["donor"], None, None, None).misfit
     as_fitted(model)
-    whitened = (
-        np.hstack(list(X.values())) - model.mean_ - model.donor_effects_[obs["donor"]]
-    ) / model.noise_variance_**0.5
-    loadings = (model.components_ / model.noise_variance_**0.5).T
+    sd = np.sqrt(model.noise_variance_)
+    whitened = (np.hstack(list(X.values())) - model.mean_ - model.donor_effects_[obs["donor"]]) / sd
+    loadings = (model.components_ / sd).T
     for index, columns in enumerate(model.modalities_.values()):
         squares = np.linalg.lstsq(loadings[columns], whitened[:, columns].T)[1]
         np.testing.assert_allclose(misfit[:, index], squares / len(loadings[columns]), atol=1e-3)

@@ -1,19 +1,12 @@
 """What imputation adds to the model: links between single features, and a regression in small cohorts."""
 
-import anndata
-import mudata
 import numpy as np
-import pandas as pd
 import pytest
+from helpers import container
 from sklearn.kernel_ridge import KernelRidge
 
 import mufactor as mf
 from mufactor._posterior.imputation.regression import Regression
-
-
-def container(**matrices):
-    frames = {name: pd.DataFrame(values).add_prefix(name).rename(str) for name, values in matrices.items()}
-    return mudata.MuData({name: anndata.AnnData(frame) for name, frame in frames.items()})
 
 
 def impute(mdata, modality, n_factors=2, **options):
@@ -33,22 +26,16 @@ def test_a_protein_follows_its_own_gene(kind, likelihood):
     eta = rng.normal(size=(1500, 2)) @ rng.normal(0, 0.5, (2, 80))
     own = rng.normal(0, 0.5, (1500, 80))
     own[:, 60] = own[:, 0]
-    values = (
-        eta + own + rng.normal(0, 0.2, eta.shape) if likelihood == "gaussian" else rng.poisson(20 * np.exp(eta + own))
-    )
+    values = rng.normal(eta + own, 0.2) if likelihood == "gaussian" else rng.poisson(20 * np.exp(eta + own))
     known, is_hidden = hide(values[:, 60:], kind, rng)
+    mdata = container(rna=values[:, :60], adt=known)
     options = {"likelihood": likelihood, "size_factor_key": False}
-    linked, plain = (
-        impute(container(rna=values[:, :60], adt=known), "adt", moderate=moderate, **options)
-        for moderate in (True, False)
-    )
+    linked = impute(mdata, "adt", **options)
+    plain = impute(mdata, "adt", moderate=False, **options)
 
-    def squares(imputed):
-        return np.mean(
-            (imputed.X - values[:, 60:]) ** 2 / plain.X ** (2 * (likelihood != "gaussian")), 0, where=is_hidden
-        )
-
-    ratios = squares(linked) / squares(plain)
+    unit = 1 if likelihood == "gaussian" else plain.X + 1
+    squares = [np.mean(((each.X - values[:, 60:]) / unit) ** 2, axis=0, where=is_hidden) for each in (linked, plain)]
+    ratios = squares[0] / squares[1]
     assert ratios[0] < 0.45
     np.testing.assert_allclose(ratios[1:], 1, atol=0.06)
     is_covered = np.abs(linked.X - values[:, 60:]) < 1.96 * np.sqrt(linked.layers["variance"])

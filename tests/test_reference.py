@@ -35,7 +35,7 @@ def folder(request):
     return Path(__file__).parent / "data/lavaan"
 
 
-def fit_case(folder, name):
+def fit_case(folder, name, **options):
     expected = json.loads((folder / "expected.json").read_text())[name]
     table = pd.read_csv(folder / expected["file"]).rename(index=str)
     values = table[expected["features"]]
@@ -44,7 +44,7 @@ def fit_case(folder, name):
         data.obs["cluster"] = table["cluster"]
     else:
         data = anndata.AnnData(values, obs=table.drop(columns=values.columns))
-    options = {"n_factors": expected["n_factors"], **CASES.get(name, {})}
+    options = {"n_factors": expected["n_factors"], **CASES.get(name, {}), **options}
     mf.tl.factor(
         data, donor_key="cluster" if "cluster" in table else None, moderate=False, likelihood="gaussian", **options
     )

@@ -41,9 +41,8 @@ def test_geomin_ends_at_a_minimum_from_any_axes(seed):
 
     best = optimize.minimize(of_inverse, np.linalg.inv(basis).ravel() + rng.normal(0, 0.01, 9))
     assert criterion(loadings @ basis, weights) == pytest.approx(best.fun, rel=1e-7)
-    assert criterion(uncorrelated @ geomin(uncorrelated, 10_000, modality), weights) == pytest.approx(
-        best.fun, rel=1e-7
-    )
+    from_other_axes = uncorrelated @ geomin(uncorrelated, 10_000, modality)
+    assert criterion(from_other_axes, weights) == pytest.approx(best.fun, rel=1e-7)
 
 
 def test_the_sparse_rotation_finds_correlated_processes_that_varimax_mixes():

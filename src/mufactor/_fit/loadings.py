@@ -31,11 +31,14 @@ def posterior_of_loadings(
     is_free = structure.loading_mask[:, factors]
     variances = loading_variances(structure, summaries, basis[:, factors])
 
-    for modality, reliability in zip(problem.modalities, _reliabilities(problem, information), strict=True):
+    reliabilities = _reliabilities(problem, information)[:, factors]
+    for index, modality in enumerate(problem.modalities):
         features = modality.features
+        t_squared = loadings[features] ** 2 / variances[features] + 1e-12
+        z_squared = _as_normal(t_squared, information.psi_error[index])
         # Scores with errors tell the loadings less well. At worst, the whole column is noise.
-        if_all_noise = np.maximum((loadings[features] ** 2 / variances[features]).mean(axis=0), 1)
-        variances[features] *= np.minimum(1 / reliability[factors], if_all_noise)
+        inflation = np.minimum(1 / reliabilities[index], np.maximum(z_squared.mean(axis=0), 1))
+        variances[features] *= inflation * t_squared / z_squared
     if not moderate:
         return Shrunk(loadings, np.zeros_like(loadings), special.ndtr(np.abs(loadings) / np.sqrt(variances)) * is_free)
 
@@ -55,6 +58,11 @@ def posterior_of_loadings(
     shrunk.mean[:, :n_programs] = loadings[:, :n_programs]
     shrunk.variance[:, :n_programs] = 0
     return shrunk
+
+
+def _as_normal(t_squared: np.ndarray, inverse_df: float) -> np.ndarray:
+    """Find the squared normal deviates that are as rare as these of Student's t, by Wallace's approximation."""
+    return (1 / inverse_df - 0.5) * np.log1p(t_squared * inverse_df) if inverse_df else t_squared
 
 
 def _reliabilities(problem: Problem, information: Information) -> np.ndarray:

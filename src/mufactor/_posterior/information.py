@@ -32,8 +32,8 @@ class Information:
     """How many of each modality's features a cell has on average."""
     n_within: np.ndarray
     """Each modality's cells, less one for each sample."""
-    steadiness: np.ndarray
-    """The share of each modality's information that isn't owed to a chance underestimate of ψ."""
+    psi_error: np.ndarray
+    """One over the degrees of freedom of each modality's ψ, or zero if it has none."""
     parameters: Parameters
     structure: Structure
 
@@ -43,7 +43,7 @@ class Information:
         fitted = []
         n_values = []
         n_within = []
-        steadiness = []
+        psi_error = []
         for modality, has_modality in zip(problem.modalities, problem.observed.T, strict=True):
             features = modality.features
             weight = mean_weight[features] * modality.family.information_share(parameters.noise(features))
@@ -56,10 +56,8 @@ class Information:
 
             n_sharing_psi = np.bincount(structure.noise_groups)[structure.noise_groups[features.start]]
             df_of_psi = max((n_within[-1] - structure.n_factors) * n_sharing_psi, FEWEST_DF)
-            steadiness.append(1 - 2 / df_of_psi if problem.has_variance[features.start] else 1.0)
-        return cls(
-            np.array(fitted), np.array(n_values), np.array(n_within), np.array(steadiness), parameters, structure
-        )
+            psi_error.append(problem.has_variance[features.start] / df_of_psi)
+        return cls(np.array(fitted), np.array(n_values), np.array(n_within), np.array(psi_error), parameters, structure)
 
     @cached_property
     def prior_precision(self) -> np.ndarray:
@@ -73,7 +71,8 @@ class Information:
     def honest_covariance(self, modalities: np.ndarray) -> np.ndarray:
         """Find the same with the errors of the loadings and ψ."""
         strengths = np.einsum("mkk->m", self.fitted[modalities]) + 1e-300
-        steadiness = np.average(self.steadiness[modalities], weights=strengths)
+        # Some of the information is owed to chance underestimates of ψ.
+        steadiness = 1 - 2 * np.average(self.psi_error[modalities], weights=strengths)
         information = self._reduced(steadiness * self.fitted[modalities].sum(axis=0), modalities, _effective_strength)
         return np.linalg.inv(self.prior_precision + steadiness * information)
 
