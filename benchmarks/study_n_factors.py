@@ -16,7 +16,7 @@ from scipy import sparse
 
 import mufactor as mf
 
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 """The margins were set on seeds below this."""
 SURPLUS = 3
 
@@ -149,7 +149,7 @@ def run(setting, seed):
     truth = setting.numbers[seed % len(setting.numbers)]
     modalities, donors, true_scores = simulate(setting, truth, seed)
     found, scores, time_to_find = fit(setting, None, modalities, donors)
-    time_if_given = fit(setting, max(truth, 1), modalities, donors)[2]
+    _, scores_if_given, time_if_given = fit(setting, max(truth, 1), modalities, donors)
     surplus = fit(setting, truth + SURPLUS, modalities, donors)[0]
     ordinary = slice(setting.n_outliers, None)
     return {
@@ -158,6 +158,7 @@ def run(setting, seed):
         "marked": surplus.supported_.sum() == truth,
         "rare": found.rare_.sum() == (setting.last == "rare"),
         "last": explained(true_scores[ordinary, -1], scores[ordinary]) if truth else np.nan,
+        "given": explained(true_scores[ordinary, -1], scores_if_given[ordinary]) if truth else np.nan,
         "cost": time_to_find / time_if_given,
     }
 
@@ -174,6 +175,7 @@ def summarise(setting, first_seed, n_runs):
         f"K marked of K + {SURPLUS}": column["marked"].sum(),
         "Rare marked right": column["rare"].sum(),
         "R² of the last factor": round(np.median(column["last"]), 2),
+        "The same, K given": round(np.median(column["given"]), 2),
         "Cost": round(np.median(column["cost"]), 1),
     }
 

@@ -1,5 +1,6 @@
 import anndata
 import dask.array as da
+import mudata
 import numpy as np
 import pytest
 from scipy import sparse
@@ -106,6 +107,19 @@ def test_a_small_modality_keeps_a_factor_that_the_large_one_would_drown(rng):
     assert mf.FactorModel().fit(values).n_components_ == 2
 
 
+def test_refits_keep_own_factors_and_those_of_donors(rng):
+    donors = np.arange(400) % 20
+    values, _ = factors(rng, 400, 820, [40, 80])
+    values[:, 800:] += 0.27 * rng.normal(size=(400, 1))
+    values[:, :200] += 0.7 * rng.normal(size=(20, 1))[donors]
+    both = anndata.AnnData(values)
+    mdata = mudata.MuData({"rna": both[:, :800].copy(), "adt": both[:, 800:].copy()})
+    mdata.obs["donor"] = donors.astype(str)
+    mf.tl.factor(mdata, donor_key="donor")
+    stability = mf.tl.uncertainty(mdata, n_resamples=4)["stability"]
+    assert len(stability) == 4 and stability.min() > 0.7
+
+
 def test_a_factor_of_donors_alone_is_counted(rng):
     donors = np.arange(800) % 20
     values = factors(rng, 800, 200, [10, 20])[0] + rng.normal(0, 0.2, (20, 200))[donors]
@@ -148,7 +162,7 @@ def test_a_handful_of_outlying_cells_takes_no_factor(rng, n_factors, n_kinds, ca
     scores = model.fit_transform(values, groups=np.arange(600) % 4)
     assert scores.shape == (600, 3) and not model.rare_.any()
     assert explained(truth[4:], scores[4:]).min() > 0.7
-    assert "4 outlying cells" in caplog.text
+    assert "4 outlying cells" in caplog.text and "[0, 1, 2, 3]" in caplog.text
 
 
 def test_maximum_likelihood_keeps_outlying_cells_and_the_likelihood_covers_them(rng):
@@ -157,6 +171,14 @@ def test_maximum_likelihood_keeps_outlying_cells_and_the_likelihood_covers_them(
     assert mf.FactorModel(2, moderate=False).fit(values).rare_.any()
     model = mf.FactorModel(2).fit(values)
     assert model.log_likelihood_ == pytest.approx(400 * model.score(values))
+
+
+def test_the_diagnosis_asks_for_no_factor_for_outlying_cells(rng):
+    values, _ = factors(rng, 400, 60, [8, 16])
+    values[:4] += 10 * (rng.random(60) < 0.3)
+    adata = anndata.AnnData(values)
+    mf.tl.factor(adata)
+    assert "outlying cells" in mf.tl.diagnose(adata).loc["dimension", "advice"]
 
 
 def test_outlying_counts_take_no_factor(rng):

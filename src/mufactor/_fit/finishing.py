@@ -75,6 +75,7 @@ def finish(problem: Problem, options: Options, solved: Solved) -> tuple[FitResul
         term_names=term_names,
         variance_parts=_variance_parts(problem, information, shrunk, mean_weight, term_names),
         evens_modalities=True,
+        n_own=solved.n_own,
         supported=support.marks(free_are_supported),
         rare=rare_factors(posterior.scores[:, : structure.n_factors], solved.kept),
     )

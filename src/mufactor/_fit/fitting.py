@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,10 @@ from .._util import parallel
 from .._util.messages import logger, warn
 from .finishing import finish
 from .inference import engine_for, pose
-from .number.choice import Solved, solve_given, solve_supported
+from .number.choice import Solved, solve_again, solve_given, solve_supported
 from .number.outliers import MOST_REFITS, report_outliers, without_outliers
 from .programs import as_listed
 from .result import FitResult
-from .solver import solve_as_asked
 
 
 class Plan(NamedTuple):
@@ -58,7 +58,7 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     else:
         solved = solve_given(problem, layout, options, np.arange(problem.n_cells))
         fit, posterior, kept = _finish_without_outliers(problem, options, solved)
-    report_outliers(problem.n_cells - len(kept))
+    report_outliers(problem, kept)
     warn_unless_converged(fit)
     return fit, posterior
 
@@ -90,8 +90,7 @@ def refit(
         start = engine.settle(engine.resume(parameters, scores, earlier.effects.known(problem)), roughly=True)
     else:
         start = engine.start(layout.structure, np.random.default_rng(options.rng))
-    solution = solve_as_asked(engine, layout.structure, start, options)
-    solved = Solved(layout, engine, solution, np.arange(problem.n_cells))
+    solved = solve_again(problem, replace(earlier, layout=layout), engine, start, options)
     return _finish_without_outliers(problem, options, solved)[:2]
 
 

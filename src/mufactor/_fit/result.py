@@ -55,6 +55,8 @@ class FitResult:
     """Each feature's variance from each factor, each donor factor, then each of `term_names`."""
     evens_modalities: bool
     """Whether the embedding gives each modality the same say, as it doesn't in a fit from format 1."""
+    n_own: np.ndarray
+    """How many of the free factors were held to each modality, as they are in refits."""
     supported: np.ndarray | None
     """Which factors are above the noise. A fit from format 1 has neither these marks nor the next."""
     rare: np.ndarray | None

@@ -42,7 +42,7 @@ class Information:
         loadings = parameters.loadings[:, : structure.n_varying]
         fitted = []
         n_values = []
-        n_within = []
+        n_within: list[int] = []
         psi_error = []
         for modality, has_modality in zip(problem.modalities, problem.observed.T, strict=True):
             features = modality.features
@@ -50,7 +50,7 @@ class Information:
             fitted.append((loadings[features].T * weight) @ loadings[features])
 
             n_samples = len(problem.hierarchy.samples_with(has_modality))
-            n_cells = np.count_nonzero(has_modality)
+            n_cells = int(has_modality.sum())
             n_within.append(max(n_cells - n_samples, 1))
             n_values.append(problem.n_values[features].sum() / n_cells)
 

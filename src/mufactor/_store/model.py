@@ -61,6 +61,7 @@ def write_model(fit: FitResult) -> dict[str, Any]:
         "imputation": write_transfer(fit.transfer),
         "evens_modalities": fit.evens_modalities,
         "variance": {"terms": text_array(fit.term_names), "parts": fit.variance_parts, "mean_weight": fit.mean_weight},
+        "n_own_factors": fit.n_own,
         **write_marks(fit),
         "solver": {
             "is_exact": fit.is_exact,
@@ -99,6 +100,7 @@ def read_model(model: Fields) -> FitResult:
         calibration = read_calibration(model.group("calibration"), parameters, layout.structure)
     variance = model.group("variance")
     solver = model.group("solver")
+    no_own = np.zeros(len(schema.modalities), dtype=int)
     return FitResult(
         options=options_from_json(model.text("options")),
         layout=layout,
@@ -117,6 +119,7 @@ def read_model(model: Fields) -> FitResult:
         term_names=variance.array("terms", "*", "text").tolist(),
         variance_parts=variance.array("parts", "p *"),
         evens_modalities=model.flag("evens_modalities"),
+        n_own=model.array("n_own_factors", "M", "whole") if "n_own_factors" in model else no_own,
         supported=model.array("supported", "K", "flag") if "supported" in model else None,
         rare=model.array("rare", "K", "flag") if "rare" in model else None,
     )

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from ..._fit.number.rare import outlying_cells
 from ..._model.identification import most_factors
 from ..._model.structure import MAX_LINKS
 from ..residual_structure import LARGE_CORRELATION, N_EIGENVALUES, ResidualStructure, strongest
@@ -38,7 +39,10 @@ def dimension(checked: Checked, structure: ResidualStructure, rng: np.random.Gen
     weights = spectrum.vectors[:, 0] ** 2
     leading = checked.sample.features[largest_above(weights, 2 * weights.mean(), fewest=3)]
 
-    if checked.fit.n_factors + n_more > most_factors(checked.problem, "feature"):
+    outlying = outlying_cells(checked.sample.residuals @ spectrum.vectors[:, :1])
+    if len(outlying) and checked.fit.options.moderate:
+        remedy = "A handful of outlying cells holds it, and they take no factor. Consider removing them."
+    elif checked.fit.n_factors + n_more > most_factors(checked.problem, "feature"):
         remedy = "So few features or cells can't identify that many. Fit more features, or add `residual_links`."
     else:
         remedy = f"Try `n_factors={checked.fit.structure.n_free + n_more}`, or compare with `mf.tl.select_n_factors`."

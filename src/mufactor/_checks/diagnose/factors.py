@@ -22,7 +22,9 @@ HIGH_LEVERAGE = 0.5
 MOST_IN_TWO = 0.85
 """Of a factor's squared loadings, the share that two features may have."""
 MOST_CORRELATION = 0.9
-FEWER = "Leave `n_factors` out, and the fit takes as many as the data support."
+MOSTLY_BETWEEN = 4.0
+"""A factor whose donors and samples vary this many times more than its cells is one of donors or samples."""
+FEWER = "Lower `n_factors`. Without it, a fit takes as many as are above the noise."
 
 
 def error_covariance(checked: Checked) -> np.ndarray:
@@ -39,7 +41,7 @@ def error_covariance(checked: Checked) -> np.ndarray:
 
 def score_certainty(checked: Checked) -> Finding:
     """Find the share of each factor's variance within samples that its scores miss."""
-    error = 1 - _reliability(checked)
+    error = (1 - _reliability(checked)) / (1 + _between_variance(checked))
     standard_error = np.sqrt(2 / checked.n_free_cells)
     limit = MOST_ERROR * (1 - special.ndtri(FALSE_ALARMS) * standard_error)
     weak = largest_above(error, limit)
@@ -56,17 +58,32 @@ def score_certainty(checked: Checked) -> Finding:
     )
 
 
+def _between_variance(checked: Checked) -> np.ndarray:
+    """Give each supported factor of donors or samples its variance between them, and zero to all others, (K,)."""
+    fit = checked.fit
+    variance = np.diag(fit.parameters.level_covariances.sum(axis=0))[: fit.n_factors]
+    is_supported = False if fit.supported is None else fit.supported
+    return variance * (is_supported & (variance > MOSTLY_BETWEEN))
+
+
+def _count_features(checked: Checked) -> np.ndarray:
+    """Count the features whose noise each factor could fit, (K,). An own factor was held to its modality."""
+    fit = checked.fit
+    n_features = fit.structure.loading_mask[:, : fit.n_factors].sum(axis=0)
+    squares = fit.loadings**2 * fit.mean_weight[:, None]
+    for span, n_own in zip(fit.schema.spans, fit.n_own, strict=True):
+        is_own = (n_own > 0) & (squares[span].sum(axis=0) > squares.sum(axis=0) / 2)
+        n_features[is_own] = np.minimum(n_features[is_own], span.stop - span.start)
+    return n_features
+
+
 def _reliability(checked: Checked) -> np.ndarray:
     """Estimate the squared correlation of each factor with its scores, (K,).
 
     Loadings that were fitted to noise make scores look surer than they are. The spiked covariance model undoes that.
     """
-    fit = checked.fit
-    if checked.is_projection:
-        # The loadings haven't seen the noise of these cells.
-        aspect = np.zeros(fit.n_factors)
-    else:
-        aspect = fit.structure.loading_mask[:, : fit.n_factors].sum(axis=0) / checked.n_free_cells
+    # A projection's loadings haven't seen the noise of its cells.
+    aspect = (not checked.is_projection) * _count_features(checked) / checked.n_free_cells
     apparent_signal = 1 / np.diag(error_covariance(checked)) - 1
     excess = np.maximum(apparent_signal - aspect, 2 * np.sqrt(aspect))
     signal = (excess + np.sqrt(np.maximum(excess**2 - 4 * aspect, 0))) / 2
@@ -125,8 +142,9 @@ def _indicators(checked: Checked) -> Finding:
     chance = fit.structure.loading_mask[:, : fit.n_factors] / (total * checked.n_free_cells)
     best_two = np.argsort(-(weighted**2) / total, axis=0)[:2]
 
-    shares = np.empty(fit.n_factors)
-    for factor in range(fit.n_factors):
+    shares = np.zeros(fit.n_factors)
+    # The loadings of a factor of donors or samples don't rest on the cells' covariance.
+    for factor in np.flatnonzero(_between_variance(checked) == 0).tolist():
         shares[factor] = _share_in(best_two[:, factor], factor, standardised, chance[:, factor])
     # Several factors can have a share of exactly one, and then keep their order.
     weak = np.argsort(-shares, kind="stable")[: max((shares > MOST_IN_TWO).sum(), 1)]

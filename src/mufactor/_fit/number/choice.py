@@ -1,4 +1,4 @@
-"""The iteration of a new fit, with the number of factors that was given or with as many as the data support."""
+"""The iteration of a fit, with the number of factors that was given or with as many as the data support."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ from ..._util.messages import logger
 from ..engine import Engine, State
 from ..exact.engine import ExactEngine
 from ..exact.start import Seeds
-from ..expansion import standard_basis
 from ..inference import engine_for
 from ..memory import check_memory
+from ..result import FitResult
 from ..solver import Solution, solve_as_asked
 from ..variational.start import gaussian_problem
 from .counting import Count, count_factors
 from .outliers import rejoin
+from .own import count_held, hold, set_free
 from .resizing import resized
 from .trial import try_factors
 
 MOST_FACTORS = 50
+SPARE_FACTORS = 2
+"""Tried beyond the count where the values were transformed, which costs the weakest factors some strength."""
 
 
 class Solved(NamedTuple):
@@ -37,6 +40,8 @@ class Solved(NamedTuple):
     solution: Solution
     kept: np.ndarray
     """The cells that have shaped the parameters."""
+    n_own: np.ndarray
+    """How many of the free factors were held to each modality."""
     free_are_supported: bool | None = None
     """Where the free factors were counted: whether all are above the noise, or else none."""
 
@@ -48,40 +53,52 @@ def solve_given(problem: Problem, layout: Layout, options: Options, kept: np.nda
     engine = engine_for(problem.take(kept) if has_outliers else problem, structure, lean=True)
     start = engine.start(structure, np.random.default_rng(options.rng))
     solution = solve_as_asked(engine, structure, start, options)
+    n_own = np.zeros(len(problem.modalities), dtype=int)
     if not has_outliers:
-        return Solved(layout, engine, solution, kept)
+        return Solved(layout, engine, solution, kept, n_own)
     whole = engine_for(problem, structure, lean=True)
-    return Solved(layout, whole, rejoin(problem, whole, engine, kept, solution), kept)
+    return Solved(layout, whole, rejoin(problem, whole, engine, kept, solution), kept, n_own)
+
+
+def solve_again(problem: Problem, earlier: FitResult, engine: Engine, start: State, options: Options) -> Solved:
+    """Fit an earlier fit's model to all cells of the problem."""
+    structure = earlier.structure
+    if earlier.n_own.any():
+        held, start = hold(engine, start, structure, earlier.n_own, earlier.mean_weight)
+        solution = solve_as_asked(engine, held, start, options)
+        solution = solution._replace(state=set_free(engine, solution.state, held, structure))
+    else:
+        solution = solve_as_asked(engine, structure, start, options)
+    return Solved(earlier.layout, engine, solution, np.arange(problem.n_cells), earlier.n_own)
 
 
 def solve_supported(problem: Problem, layout: Layout, options: Options) -> Solved:
     """Count the factors and fit them. `layout` has the fewest that a model can have."""
     base = layout.structure
-    robust = bool(options.moderate)
     most = max(min(MOST_FACTORS, most_factors(problem, options.noise) - base.n_programs), base.n_free)
     check_memory(problem, base, lean=True)
     as_gaussian = ExactEngine(problem if problem.is_exact else gaussian_problem(problem))
-    count = count_factors(as_gaussian, base, most, robust, np.random.default_rng(options.rng))
-    structure, seeds = _lay_out(count, problem, layout, options)
+    count = count_factors(as_gaussian, base, most, bool(options.moderate), np.random.default_rng(options.rng))
+    n_spare = 0 if problem.is_exact else min(SPARE_FACTORS, most - count.n_factors)
+    structure, seeds = _lay_out(count, n_spare, problem, layout, options)
 
-    # The start draws the same numbers as if the number of factors had been given.
-    rng = np.random.default_rng(options.rng)
     engine: Engine
-    start: State
     if problem.is_exact:
         check_memory(problem, structure, lean=True)
         engine = count.engine
-        start = engine.start(structure, rng, seeds)
+        # The start draws the same numbers as if the number of factors had been given.
+        start = engine.start(structure, np.random.default_rng(options.rng), seeds)
+        solution = solve_as_asked(engine, structure, start, options)
         kept = count.kept
         is_noise = count.n_factors == 0
     else:
-        engine, structure, start, kept, is_noise = try_factors(
-            problem, count.kept, structure, layout, seeds, robust, rng
+        engine, structure, solution, kept, is_noise = try_factors(
+            problem, count.kept, structure, layout, seeds, options
         )
-    solution = solve_as_asked(engine, structure, start, options)
 
-    if structure.n_programs > base.n_programs:
-        solution = solution._replace(state=_with_own_set_free(engine, solution.state, structure, base))
+    n_own = count_held(problem, structure, base)
+    if n_own.any():
+        solution = solution._replace(state=set_free(engine, solution.state, structure, base))
         structure = resized(base, structure.n_factors - base.n_programs)
     if len(kept) < problem.n_cells:
         whole = as_gaussian if problem.is_exact else engine_for(problem, structure, lean=True)
@@ -90,13 +107,15 @@ def solve_supported(problem: Problem, layout: Layout, options: Options) -> Solve
     logger.info("The data support %d free factors.", 0 if is_noise else structure.n_free)
     # Maximum likelihood may have put other factors in the place of those that were counted.
     free_are_supported = None if seeds is None else not is_noise
-    return Solved(replace(layout, structure=structure), engine, solution, kept, free_are_supported)
+    return Solved(replace(layout, structure=structure), engine, solution, kept, n_own, free_are_supported)
 
 
-def _lay_out(count: Count, problem: Problem, layout: Layout, options: Options) -> tuple[Structure, Seeds | None]:
-    """Make the model to fit. A modality's own factor is held to it as a program, or noise in the others would win."""
+def _lay_out(
+    count: Count, n_spare: int, problem: Problem, layout: Layout, options: Options
+) -> tuple[Structure, Seeds | None]:
+    """Make the model to fit, in which the modalities' own factors are programs."""
     base = layout.structure
-    wanted = n_free = max(count.n_factors, base.n_free)
+    wanted = n_free = max(count.n_factors + n_spare, base.n_free)
     while n_free > base.n_free and not _is_identified(problem, layout, n_free):
         n_free -= 1
     own = count.seeds.of_programs
@@ -112,11 +131,3 @@ def _is_identified(problem: Problem, layout: Layout, n_free: int) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _with_own_set_free(engine: Engine, state: State, structure: Structure, base: Structure) -> State:
-    """Make the modalities' own factors uncorrelated with all others, as free factors are."""
-    basis = np.eye(structure.loading_mask.shape[1])
-    factors = np.s_[: structure.n_factors, : structure.n_factors]
-    basis[factors] = standard_basis(state.parameters.cell_covariance[factors], base.n_programs)
-    return engine.change_basis(state, basis)

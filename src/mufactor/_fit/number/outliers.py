@@ -35,11 +35,14 @@ def without_outliers(problem: Problem, scores: np.ndarray, is_rare: np.ndarray |
     return others_than(outlying, kept, problem)
 
 
-def report_outliers(n_outlying: int) -> None:
-    if n_outlying:
+def report_outliers(problem: Problem, kept: np.ndarray) -> None:
+    if len(kept) < problem.n_cells:
+        outlying = np.delete(np.arange(problem.n_cells), kept)
         logger.warning(
-            "%d outlying cells would take factors for themselves. They are scored, but don't shape the loadings.",
-            n_outlying,
+            "%d outlying cells would take factors for themselves. They are scored, but don't shape the loadings. "
+            "Their positions are %s.",
+            len(outlying),
+            outlying.tolist(),
         )
 
 

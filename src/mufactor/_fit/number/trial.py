@@ -1,7 +1,7 @@
-"""A few steps under the real families, after which the factors that they don't support are dropped.
+"""The fit under other families, which drops the factors that they don't support: after a few steps, and at its end.
 
 Transformed values show more factors than there are, because a curved link adds the squares of the strong ones.
-They also hide some outlying cells.
+They also hide some weak factors, and some outlying cells.
 """
 
 from __future__ import annotations
@@ -12,30 +12,31 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from ..._model.options import Options
 from ..._model.parameters import Parameters
 from ..._model.problem import Problem
 from ..._model.structure import Structure
 from ..._prepare.layout import Layout
 from ..exact.start import Seeds
 from ..memory import check_memory
-from ..solver import solve
+from ..solver import Solution, solve_as_asked
 from ..variational.engine import VariationalEngine
 from ..variational.start import from_scores, rebinned
-from ..variational.state import VariationalState
-from .outliers import others_than, outlying_among
+from .outliers import TAKEN_SHARE, others_than, outlying_among
+from .rare import OUTLYING_SHARE
 from .resizing import resized
 from .support import Support
 
 TRIAL_STEPS = 4
-MOST_TRIALS = 4
+MOST_ROUNDS = 6
 
 
 class Tried(NamedTuple):
-    """Where the fit goes on from."""
+    """The end of the iteration."""
 
     engine: VariationalEngine
     structure: Structure
-    state: VariationalState
+    solution: Solution
     kept: np.ndarray
     """The cells that the engine has."""
     is_noise: bool
@@ -43,44 +44,51 @@ class Tried(NamedTuple):
 
 
 def try_factors(
-    problem: Problem,
-    kept: np.ndarray,
-    structure: Structure,
-    layout: Layout,
-    seeds: Seeds | None,
-    robust: bool,
-    rng: np.random.Generator,
+    problem: Problem, kept: np.ndarray, structure: Structure, layout: Layout, seeds: Seeds | None, options: Options
 ) -> Tried:
     """Start with the `kept` cells and the factors of `structure`, and keep at least those of the `layout`."""
     check_memory(problem, structure, lean=True)
     part = problem.take(kept) if len(kept) < problem.n_cells else problem
     engine = VariationalEngine(part, structure.n_varying, lean=True)
-    state = engine.start(structure, rng, seeds)
-    for _ in range(MOST_TRIALS):
-        solution = solve(engine, structure, state, strength=1, tol=None, max_iter=TRIAL_STEPS, progress=False)
+    state = engine.start(structure, np.random.default_rng(options.rng), seeds)
+    is_trial = True
+    for n_left in reversed(range(MOST_ROUNDS)):
+        is_trial = is_trial and n_left > 0
+        asked = replace(options, moderate=True, tol=None, max_iter=TRIAL_STEPS) if is_trial else options
+        solution = solve_as_asked(engine, structure, state, asked)
         state = solution.state
         donors = engine.passes.donors(state)
         mean_weight = solution.weight / part.observed.sum(axis=0)[part.modality_of_feature]
-        smaller = _supported_part(Support(donors, layout.schema, structure, mean_weight, moderate=1), layout.structure)
+        support = Support(donors, layout.schema, structure, mean_weight, float(asked.moderate))
+        smaller = _supported_part(support, layout.structure)
         scores = engine.passes.scores(state, donors) @ smaller.of_scores.T
 
         scored = np.flatnonzero(~engine.is_left_out)
         others = kept
-        if robust:
+        if options.moderate:
             samples = engine.problem.hierarchy.sample_of_cell
-            outlying = outlying_among(samples, scores[:, : smaller.structure.n_factors])
+            outlying = outlying_among(
+                samples, scores[:, : smaller.structure.n_factors], OUTLYING_SHARE if is_trial else TAKEN_SHARE
+            )
             others = others_than(scored[outlying], kept, problem)
-        if smaller.structure.n_factors == structure.n_factors and len(others) == len(kept):
+        is_settled = smaller.structure.n_factors == structure.n_factors and len(others) == len(kept)
+        if (is_settled and not is_trial) or not n_left:
             break
-        structure = smaller.structure
-        if len(others) < len(kept):
+        if is_settled:
+            is_trial = False
+            continue
+
+        # Outlying cells may leave a factor behind, which a few more steps will show.
+        is_trial = len(others) < len(kept)
+        if is_trial:
             scores = scores[np.isin(kept[scored], others)]
             kept = others
             part = problem.take(kept)
+        structure = smaller.structure
         engine = VariationalEngine(part, structure.n_varying, lean=True)
         state = from_scores(engine.passes, smaller.mix(state.parameters), scores, donors.sample_offsets)
         state = engine.passes.improve(rebinned(engine.passes, state)).state
-    return Tried(engine, structure, state, kept, smaller.is_noise)
+    return Tried(engine, structure, solution, kept, smaller.is_noise)
 
 
 class _Smaller(NamedTuple):

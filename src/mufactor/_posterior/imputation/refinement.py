@@ -70,7 +70,7 @@ class Refinement:
 
         features = problem.modalities[index].features.start + targets
         own_source = np.where(np.isin(features, self.sources), np.searchsorted(self.sources, features), -1)
-        left, right = _implied_correlation(corrector, weight, problem.observed[pool].any(axis=0))
+        left, right = _implied_correlation(corrector, weight, problem.observed[pool].sum(axis=0) > 0)
         errors = np.clip((known.values - known.mean) / np.sqrt(known.variance), -FARTHEST, FARTHEST)
         self.links = Links.learn(errors, known.residuals, own_source, (of_gaps * left[features], right[self.sources]))
 
@@ -116,8 +116,13 @@ class Refinement:
             if prediction.modality.family.link is Link.LOG:
                 values = np.log1p(values / np.exp(prediction.log_size[:, None]))
             source_values.append(values)
-        of_targets = (each[:, self.targets] for each in (mean, variance, tile.predictions[self.index].raw_values))
-        return _Arrays(*of_targets, np.hstack(residuals), np.hstack(source_values))
+        return _Arrays(
+            mean=mean[:, self.targets],
+            variance=variance[:, self.targets],
+            values=tile.predictions[self.index].raw_values[:, self.targets],
+            residuals=np.hstack(residuals),
+            source_values=np.hstack(source_values),
+        )
 
     def _linked(self, arrays: _Arrays) -> _Arrays:
         assert self.links is not None
