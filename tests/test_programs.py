@@ -158,10 +158,12 @@ def cell_types_and_activity(family):
 
 
 class TestNonnegative:
+    @pytest.mark.parametrize("n_factors", [4, None])
     @pytest.mark.parametrize("family", FAMILIES)
-    def test_each_cell_type_and_activity_gets_its_genes(self, family):
+    def test_each_cell_type_and_activity_gets_its_genes(self, family, n_factors):
         adata = cell_types_and_activity(family)
-        scores = fit(adata, 4, nonnegative=True)
+        scores = fit(adata, n_factors, nonnegative=True)
+        assert scores.shape[1] == 4
         loadings = mf.get.loadings(adata)
         assert loadings.min(axis=None) == 0
         assert np.all(np.diff((loadings**2).sum(axis=1)) <= 0)

@@ -73,8 +73,8 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
         `"sparse"` for correlated factors with the simplest loadings, `"varimax"` for uncorrelated ones, `"promax"`, or
         `None` for principal axes.
     moderate
-        Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood,
-        and a number multiplies the priors' weight.
+        Whether to shrink the loadings and the variances that the data determine poorly, and to calibrate the scores.
+        `False` gives maximum likelihood, and a number multiplies the priors' weight.
     tol
         Stop when three steps together gain less than this for each entry of the data. By default the fit stops when
         its estimates move by a small share of their standard errors.

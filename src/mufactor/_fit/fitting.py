@@ -19,7 +19,7 @@ from .._util import parallel
 from .._util.messages import logger, warn
 from .finishing import finish
 from .inference import engine_for, pose
-from .number.choice import Solved, solve_again, solve_given, solve_supported
+from .number.choice import Solved, solve_again, solve_given, solve_supported, with_room_for_programs
 from .number.outliers import MOST_REFITS, report_outliers, without_outliers
 from .programs import as_listed
 from .result import FitResult
@@ -53,6 +53,8 @@ def run_fit(plan: Plan) -> tuple[FitResult, Posterior]:
     problem, layout, options = plan
     if options.n_factors is None:
         solved = solve_supported(problem, layout, options)
+        if options.nonnegative:
+            solved = with_room_for_programs(problem, options, solved)
         fit, posterior = finish(problem, options, solved)
         kept = solved.kept
     else:

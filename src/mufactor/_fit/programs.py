@@ -11,7 +11,7 @@ from .._model.membership import soften
 from .._model.options import Options
 from .._model.parameters import Parameters
 from .._model.rotation.processes import loadings_on_processes, lossless_directions, process_directions
-from .._model.rotation.rays import find_rays
+from .._model.rotation.rays import count_rays, find_rays
 from .._model.structure import Structure
 from .._prepare.layout import Layout, listed_signs
 from .._util.messages import listing, warn
@@ -41,6 +41,12 @@ def form_programs(engine: Engine, layout: Layout, options: Options, solution: So
         listed_cubes = (listed * fit.standardised[:, : listed.shape[1]] ** 3).sum(axis=0)
         fit = fit.with_scores(np.diag(np.where(listed_cubes < 0, -1.0, 1.0)))
     return replace(layout, structure=fit.structure), fit.solution
+
+
+def count_nonnegative(engine: Engine, structure: Structure, options: Options, solution: Solution) -> int:
+    """Count the non-negative programs in a fit's space. Three cell types span two dimensions, and need three."""
+    fit = _Fit(engine, options, structure, solution)
+    return count_rays(fit.standardised, fit.n_cells)
 
 
 def as_listed(layout: Layout, options: Options, parameters: Parameters) -> tuple[Layout, Parameters]:

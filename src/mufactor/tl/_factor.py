@@ -107,7 +107,8 @@ def factor(
         `"sparse"` for correlated factors with the simplest loadings, `"varimax"` for uncorrelated ones, `"promax"`, or
         `None` for principal axes.
     moderate
-        Whether to shrink the variances that few donors determine poorly. `False` gives maximum likelihood.
+        Whether to shrink the loadings and the variances that the data determine poorly, and to calibrate the scores.
+        `False` gives maximum likelihood.
     tol, max_iter, check_values, progress
         As in :class:`~mufactor.FactorModel`.
     key_added
@@ -123,7 +124,7 @@ def factor(
 
     - `obsm["X_factor"]`, `obsm["factor_variance"]`: the scores' posterior means and variances;
     - `obsm["X_factor_scaled"]`: scores weighted by the factors' strength, for neighbours and UMAP;
-    - `varm["factor_loadings"]`, `varm["factor_donor_effects"]`;
+    - `varm["factor_loadings"]`, `varm["factor_sign_probability"]`, `varm["factor_donor_effects"]`;
     - `var["factor_psi"]`, `var["factor_donor_var"]`, `var["factor_mean"]`, `var["factor_used"]`;
     - `uns["factor"]`: the model. Its `"supported"` marks the factors that are above the noise, and its `"rare"` those
       that few cells hold.

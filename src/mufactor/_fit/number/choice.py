@@ -18,6 +18,7 @@ from ..exact.engine import ExactEngine
 from ..exact.start import Seeds
 from ..inference import engine_for
 from ..memory import check_memory
+from ..programs import count_nonnegative
 from ..result import FitResult
 from ..solver import Solution, solve_as_asked
 from ..variational.start import gaussian_problem
@@ -110,18 +111,35 @@ def solve_supported(problem: Problem, layout: Layout, options: Options) -> Solve
     return Solved(replace(layout, structure=structure), engine, solution, kept, n_own, free_are_supported)
 
 
+def with_room_for_programs(problem: Problem, options: Options, solved: Solved) -> Solved:
+    """Fit again with a factor for each non-negative program, if those outnumber the dimensions that were counted."""
+    structure = solved.layout.structure
+    needed = count_nonnegative(solved.engine, structure, options, solved.solution)
+    wanted = min(needed, MOST_FACTORS, most_factors(problem, options.noise))
+    n_free = _most_identified(problem, solved.layout, wanted)
+    if n_free <= structure.n_free or solved.free_are_supported is False:
+        return solved
+    return solve_given(problem, replace(solved.layout, structure=resized(structure, n_free)), options, solved.kept)
+
+
 def _lay_out(
     count: Count, n_spare: int, problem: Problem, layout: Layout, options: Options
 ) -> tuple[Structure, Seeds | None]:
     """Make the model to fit, in which the modalities' own factors are programs."""
     base = layout.structure
-    wanted = n_free = max(count.n_factors + n_spare, base.n_free)
-    while n_free > base.n_free and not _is_identified(problem, layout, n_free):
-        n_free -= 1
+    wanted = max(count.n_factors + n_spare, base.n_free)
+    n_free = _most_identified(problem, layout, wanted)
     own = count.seeds.of_programs
     if n_free < wanted or (own.size and not options.moderate):
         return resized(base, n_free), None
     return resized(base, n_free - own.shape[1], own != 0), count.seeds
+
+
+def _most_identified(problem: Problem, layout: Layout, n_free: int) -> int:
+    """Lower a number of free factors until the data identify it, or it is the layout's."""
+    while n_free > layout.structure.n_free and not _is_identified(problem, layout, n_free):
+        n_free -= 1
+    return n_free
 
 
 def _is_identified(problem: Problem, layout: Layout, n_free: int) -> bool:
