@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._util.grouping import each_pattern
+from .._util.grouping import each_pattern, tiles
 from .._util.subsample import top_up
 from .cells import Posterior
 from .information import Information
@@ -25,6 +25,7 @@ from .prediction import Prediction
 N_ANCHORS = 1000
 """For each modality."""
 FEWEST_ANCHORS = 8
+TILE_ENTRIES = 2**15
 FEWEST_RESIDUALS = 5
 """A modality with fewer degrees of freedom beside the factors says nothing of a cell's noise."""
 SIGNIFICANT = 2
@@ -147,18 +148,19 @@ class Calibration:
 
     def variances(self, posterior: Posterior) -> np.ndarray:
         """Find the calibrated variances of the factors, (cells, K)."""
-        factors = slice(self.information.structure.n_factors)
-        variances = posterior.own_variances(factors.stop)
-        for modalities, cells in each_pattern(posterior.problem.observed):
-            correction = self.correction(modalities)
-            added = correction.added_variance
-            if self.misfit_weight[modalities].any():
-                extra_noise = (posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight
-                scale = self._scale_for(extra_noise[:, modalities], modalities)
-                variances[cells] *= scale
-                added = added * np.maximum(scale, 1, out=scale)
-            variances[cells] += added
-        variances += posterior.shared_variances(factors.stop)
+        n_factors = self.information.structure.n_factors
+        everyone = np.arange(len(posterior.scores))
+        variances = np.empty((len(everyone), n_factors))
+        for modalities, of_pattern in each_pattern(posterior.problem.observed):
+            added = self.correction(modalities).added_variance
+            shares = self._shares_of_noise(modalities)
+            members = everyone[of_pattern]
+            for tile in tiles(len(members), n_factors, entries=TILE_ENTRIES):
+                cells = members[tile]
+                extra_noise = ((posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight)[:, modalities]
+                scale = 1 + np.hstack([np.minimum(extra_noise, 0), np.maximum(extra_noise, 0)]) @ shares
+                own = posterior.own_variances(n_factors, cells) * scale + added * np.maximum(scale, 1)
+                variances[cells] = own + posterior.shared_variances(n_factors, cells)
         return variances
 
     def undo(self, scores: np.ndarray, variances: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -210,8 +212,8 @@ class Calibration:
             excess_noise=error_covariance * np.sqrt(2 / len(rows)),
         )
 
-    def _scale_for(self, extra_noise: np.ndarray, modalities: np.ndarray) -> np.ndarray:
-        """Find the factor on each cell's variances, (cells, K), from its noise beyond the typical in these modalities.
+    def _shares_of_noise(self, modalities: np.ndarray) -> np.ndarray:
+        """Find the share of each variance that follows each modality's noise down, then up: (2 modalities, K).
 
         Less noise reduces only the part of the error that noise causes. More raises all of it, since the signal of a
         noisy cell is weaker too.
@@ -219,8 +221,7 @@ class Calibration:
         n_factors = self.information.structure.n_factors
         covariance = self.information.model_covariance(modalities)
         of_noise = np.einsum("mkk->mk", covariance @ self.information.fitted[modalities] @ covariance) + 1e-300
-        shares = np.vstack([of_noise / np.diag(covariance), of_noise / of_noise.sum(axis=0)])[:, :n_factors]
-        return 1 + np.hstack([np.minimum(extra_noise, 0), np.maximum(extra_noise, 0)]) @ shares
+        return np.vstack([of_noise / np.diag(covariance), of_noise / of_noise.sum(axis=0)])[:, :n_factors]
 
 
 def _gradients(loadings: np.ndarray, predictions: list[Prediction]) -> list[np.ndarray]:

@@ -72,17 +72,19 @@ class Posterior:
         """Find the marginal variances of the first latent columns, (cells, factors)."""
         return self.own_variances(n_factors) + self.shared_variances(n_factors)
 
-    def own_variances(self, n_factors: int) -> np.ndarray:
+    def own_variances(self, n_factors: int, cells: np.ndarray | slice = np.s_[:]) -> np.ndarray:
         """Find the part of those that would remain if the samples' effects were known."""
+        diagonal = np.diag(linalg.positions(n_factors))
         if self.own_variance is not None:
-            return self.own_variance[:, :n_factors].astype(float)
-        variances = self.own_covariance[:, np.diag(linalg.positions(n_factors))].astype(float)
-        return variances if self.own_index is None else variances[self.own_index]
+            return self.own_variance[cells, :n_factors].astype(float)
+        if self.own_index is None:
+            return self.own_covariance[cells][:, diagonal].astype(float)
+        return self.own_covariance[:, diagonal].astype(float)[self.own_index[cells]]
 
-    def shared_variances(self, n_factors: int) -> np.ndarray:
+    def shared_variances(self, n_factors: int, cells: np.ndarray | slice = np.s_[:]) -> np.ndarray:
         """Find the part that the cells of a sample share."""
         of_groups = np.einsum("gkk->gk", self.shared_covariances.of_groups)[:, :n_factors]
-        return of_groups[self.shared.coupling.group_of_cell]
+        return np.take(of_groups, self.shared.coupling.group_of_cell[cells], axis=0)
 
     def donor_means(self) -> tuple[np.ndarray, np.ndarray]:
         """Find the posterior mean (donors, L) and covariance (donors, L, L) of each donor's mean score."""

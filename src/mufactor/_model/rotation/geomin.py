@@ -14,7 +14,9 @@ NOISE_MULTIPLE = 2
 LEAST_SIZE = 1
 """Added to each modality's summed sizes, so that one of pure noise isn't magnified."""
 START_TOLERANCE = 1e-3
-TOLERANCE = 1e-6
+TOLERANCE_RANGE = 1e-6, 2e-4
+"""The coarser is well within the fit's own precision, but with few loadings the finer is free."""
+LOADINGS_AT_COARSEST = 20_000
 LARGEST_COUPLING = 0.8
 """Keeps the curvature of each pair of axes positive definite."""
 
@@ -28,7 +30,9 @@ def geomin(loadings: np.ndarray, n_cells: int, modality: np.ndarray) -> np.ndarr
     sizes = np.linalg.norm(loadings, axis=1)
     weights = sizes / (np.bincount(modality, sizes) + LEAST_SIZE)[modality]
     negligible = max(NEGLIGIBLE_SQUARE, NOISE_MULTIPLE / n_cells)
-    return best_basis(_Geomin(loadings, weights, negligible, varimax(loadings, START_TOLERANCE)), TOLERANCE)
+    finest, coarsest = TOLERANCE_RANGE
+    tolerance = np.clip(coarsest * (loadings.size / LOADINGS_AT_COARSEST) ** 2, finest, coarsest)
+    return best_basis(_Geomin(loadings, weights, negligible, varimax(loadings, START_TOLERANCE)), tolerance)
 
 
 class _Geomin:
@@ -48,20 +52,24 @@ class _Geomin:
         self.basis = basis * sds
 
         rotated = loadings @ self.basis
-        squares = rotated * rotated
-        padded = squares + negligible
-        geometric_means = weights * np.exp(np.log(padded).mean(axis=1))
-        self.criterion = -geometric_means.sum() * len(basis) / 2
-        weight = geometric_means[:, None] / padded
-        cost = rotated.T @ (weight * rotated)
+        # In units of the negligible, whose products over the factors neither vanish nor overflow.
+        padded = rotated * rotated
+        padded *= 1 / negligible
+        rough_squares = padded.astype(np.float32)
+        padded += 1
+        geometric_means = weights * padded.prod(axis=1) ** (1 / len(basis))
+        self.criterion = -geometric_means.sum() * negligible * len(basis) / 2
+        weight = np.divide(geometric_means[:, None], padded, out=padded)
+        rough_weight = weight.astype(np.float32)
+        cost = rotated.T @ np.multiply(weight, rotated, out=weight)
         of_scale = np.diag(cost)
         self.slopes = of_scale[:, None] * correlation - cost
         np.fill_diagonal(self.slopes, 0)
 
         # Large loadings have a negative curvature, which is taken as nearly zero.
-        self.curvature = (
-            squares.T @ (weight * negligible / padded) + of_scale[:, None] * (1 - correlation**2) + ROUNDING
-        )
+        rough_weight /= rough_squares + 1
+        of_loadings = negligible * (rough_squares.T @ rough_weight)
+        self.curvature = of_loadings + of_scale[:, None] * (1 - correlation**2) + ROUNDING
         largest = LARGEST_COUPLING * np.sqrt(self.curvature * self.curvature.T)
         self.coupling = np.minimum(np.add.outer(of_scale, of_scale), largest)
         """Between `E[l, k]` and `E[k, l]`."""
