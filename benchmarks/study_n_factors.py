@@ -16,7 +16,7 @@ from scipy import sparse
 
 import mufactor as mf
 
-FIRST_SEED = 2000
+FIRST_SEED = 3000
 """The margins were set on seeds below this."""
 SURPLUS = 3
 

@@ -383,7 +383,7 @@ class TestHandled:
 
     def test_far_more_features_than_cells(self):
         mdata = mf.datasets.simulate(30, {"rna": 5000}, n_factors=2, n_donors=1)
-        assert mf.get.scores(fitted(mdata, n_factors=None)).shape == (30, 10)
+        assert mf.get.scores(fitted(mdata, n_factors=None)).shape == (30, 2)
         correlations = np.corrcoef(fitted(mdata, n_factors=2).obsm["X_factor"].T, mdata.obsm["true_scores"].T)[:2, 2:]
         assert np.abs(correlations).max(axis=0).min() > 0.95
 

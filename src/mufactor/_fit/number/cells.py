@@ -24,6 +24,7 @@ from .rare import outlying_cells
 PRIOR_FEATURES = 20
 """A cell's noise is drawn toward that of all cells with the weight of so many features."""
 MOST_ROUNDS = 3
+"""Further outlying cells may show only when the first are gone."""
 SMALL_GROUP = 30
 CENTRINGS = 4
 

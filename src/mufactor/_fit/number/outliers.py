@@ -14,12 +14,16 @@ from .rare import OUTLYING_SHARE, outlying_cells
 
 TAKEN_SHARE = 0.7
 """Of a factor's variance, in a handful of cells. Only then is a fit with a given number of factors made again."""
+CURVED_DISCOUNT = 0.6
+"""On a log or logit scale the same cells lie less far out, and hold less of the factor that they take."""
 MOST_REFITS = 3
 """Further outlying cells may show only when the first no longer take the factors."""
 
 
-def outlying_among(samples: np.ndarray, scores: np.ndarray, share: float = OUTLYING_SHARE) -> np.ndarray:
+def outlying_among(problem: Problem, samples: np.ndarray, scores: np.ndarray, share: float) -> np.ndarray:
     """Find the cells that hold this share of some direction of the `scores`, within their `samples`."""
+    if problem.has_curved_link.any():
+        share *= CURVED_DISCOUNT
     return outlying_cells(scores - mean_by(samples, scores, samples.max() + 1)[samples], share)
 
 
@@ -28,10 +32,10 @@ def without_outliers(problem: Problem, scores: np.ndarray, is_rare: np.ndarray |
     if is_rare is None or not is_rare.any():
         return kept
     samples = problem.hierarchy.sample_of_cell[kept]
-    takers = outlying_among(samples, scores[:, is_rare][kept], TAKEN_SHARE)
+    takers = outlying_among(problem, samples, scores[:, is_rare][kept], TAKEN_SHARE)
     if not len(takers):
         return kept
-    outlying = np.union1d(takers, outlying_among(samples, scores[kept]))
+    outlying = np.union1d(takers, outlying_among(problem, samples, scores[kept], OUTLYING_SHARE))
     return others_than(outlying, kept, problem)
 
 

@@ -67,9 +67,8 @@ def try_factors(
         others = kept
         if options.moderate:
             samples = engine.problem.hierarchy.sample_of_cell
-            outlying = outlying_among(
-                samples, scores[:, : smaller.structure.n_factors], OUTLYING_SHARE if is_trial else TAKEN_SHARE
-            )
+            share = OUTLYING_SHARE if is_trial else TAKEN_SHARE
+            outlying = outlying_among(problem, samples, scores[:, : smaller.structure.n_factors], share)
             others = others_than(scored[outlying], kept, problem)
         is_settled = smaller.structure.n_factors == structure.n_factors and len(others) == len(kept)
         if (is_settled and not is_trial) or not n_left:

@@ -20,8 +20,11 @@ SPARE_VECTORS = 6
 MOST_STEPS = 40
 RISES_TO_COME = 4
 """The search ends when the next eigenvalue would stay below the limit after this many more rises like its last."""
-ALLOWED_ERROR = 0.1
+ALLOWED_ERROR = 0.025
 """Of an eigenvalue, as a share of its excess over the limit."""
+FINEST_ERROR = 0.0025
+COARSEST_ERROR = 0.25
+"""Both are shares of the limit's excess over one."""
 SETTLED_PSI = 0.1
 """In nats for each feature."""
 FEW_FEATURES = 200
@@ -125,9 +128,11 @@ def _search(covariance: Covariance, most: int, rng: np.random.Generator) -> np.n
     for _ in range(MOST_STEPS):
         before = search.values
         # Only the eigenvalues near the limit must be precise.
-        allowed = ALLOWED_ERROR * np.maximum(before - limit, ALLOWED_ERROR * (limit - 1))
+        allowed = np.clip(ALLOWED_ERROR * (before - limit), (limit - 1) * FINEST_ERROR, (limit - 1) * COARSEST_ERROR)
+        # What an eigenvalue still lacks, from the likelihood that this costs.
         errors = 2 * search.remaining_gains(noise.psi) * np.maximum(before, 1) / np.maximum(before - 1, LEAST_SIGNAL)
-        search.step(noise.psi, improvable=errors > np.minimum(allowed, limit - 1) / 4)
+        search.step(noise.psi, improvable=errors > allowed)
+        # The mean of the other eigenvalues, which is one only once ψ has settled.
         level = ((covariance.variance / noise.psi).sum() - search.values[:n_factors].sum()) / (n_features - n_factors)
         limit = level * noise_limit(covariance.n_free, n_factors)
         n_above = min(int(np.count_nonzero(search.values > limit)), most)
