@@ -1,25 +1,15 @@
-"""How honest the fit's intervals are, and how well it imputes a real assay."""
+"""How honest the fit's intervals are."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import tempfile
-
 import common  # noqa: F401 (puts `helpers` on the path)
 import helpers
-import muon
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from common import SHARED, print_table
-from helpers import centred, rotated_truth
+from common import print_table
+from helpers import centred
 from mudata import MuData
-from scipy.linalg import orthogonal_procrustes
-from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import KFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import mufactor as mf
 
@@ -45,12 +35,14 @@ def one_family(family: str, seed: int, n_cells: int, n_genes: int, n_factors: in
     scores = mdata.obsm["X_factor"]
     truth = mdata.obsm["true_scores"]
     rna = mdata["rna"][:, mdata["rna"].var["factor_used"]]
-    errors = np.abs(centred(scores) - rotated_truth(scores, truth)) / np.sqrt(mdata.obsm["factor_variance"])
-    loadings = rna.varm["true_loadings"] @ orthogonal_procrustes(centred(truth), centred(scores))[0]
+    axes = helpers.true_axes(scores, truth, mdata.uns["factor"]["factor_covariance"])
+    errors = np.abs(centred(scores) - centred(truth) @ axes) / np.sqrt(mdata.obsm["factor_variance"])
+    loadings = rna.varm["true_loadings"] @ np.linalg.inv(axes).T
+    fitted = rna.varm["factor_loadings"]
     return {
         "coverage of scores": np.mean(errors < 1.96),
         "R² of scores": helpers.recovery(scores, truth),
-        "slope of loadings on truth": np.vdot(rna.varm["factor_loadings"], loadings) / np.vdot(loadings, loadings),
+        "slope of truth on loadings": np.vdot(fitted, loadings) / np.vdot(fitted, fitted),
         "median ψ / truth": np.median(rna.var["factor_psi"] / rna.var["true_psi"].replace(0, np.nan)),
     }
 
@@ -85,48 +77,5 @@ def coverage() -> None:
     print_table("Other 95% intervals, 10 seeds", [{"new donors' mean scores": new_donors, "imputed values": imputed}])
 
 
-def imputations(mdata: MuData, hidden: pd.Index) -> dict[str, np.ndarray]:
-    known = mdata["protein"][~mdata["protein"].obs_names.isin(hidden)].copy()
-    data = MuData({"mirna": mdata["mirna"].copy(), "mrna": mdata["mrna"].copy(), "protein": known})
-    others = pd.concat([mdata[name].to_df() for name in ("mirna", "mrna")], axis=1)
-    ridge = make_pipeline(StandardScaler(), RidgeCV(np.geomspace(1, 1e5, 30), alpha_per_target=True))
-    results = {"ridge regression": ridge.fit(others.loc[known.obs_names], known.X).predict(others.loc[hidden])}
-    for n_factors in (10, 20):
-        mf.tl.factor(data, n_factors, progress=False)
-        results[f"tl.impute, {n_factors} factors"] = np.asarray(mf.tl.impute(data, "protein")[hidden].X)
-        aligned = MuData({name: AnnData(part.to_df().reindex(others.index)) for name, part in data.mod.items()})
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            muon.tl.mofa(
-                aligned, n_factors=n_factors, likelihoods="gaussian", use_var=None, outfile=f"{folder}/fit.hdf5"
-            )
-        loadings = aligned.varm["LFs"][-known.n_vars :]
-        results[f"MOFA+, {n_factors} factors"] = aligned[hidden].obsm["X_mofa"] @ loadings.T + known.X.mean(axis=0)
-    return results | {"mean": np.tile(known.X.mean(axis=0), (len(hidden), 1))}
-
-
-def protein() -> None:
-    mdata = helpers.read_tcga(SHARED)
-    truth, errors = mdata["protein"].to_df(), {}
-    for _, test in KFold(5, shuffle=True, random_state=0).split(truth):
-        for name, values in imputations(mdata, truth.index[test]).items():
-            errors[name] = errors.get(name, 0) + ((values - truth.iloc[test].to_numpy()) ** 2).sum(axis=0)
-    baseline = errors.pop("mean")
-    rows = [
-        {
-            "method": name,
-            "R², pooled": 1 - squares.sum() / baseline.sum(),
-            "R², mean of proteins": np.mean(1 - squares / baseline),
-        }
-        for name, squares in errors.items()
-    ]
-    print_table("Held-out protein in the TCGA breast tumours, 5 folds", rows)
-
-
-def main() -> None:
-    coverage()
-    if SHARED.is_dir():
-        protein()
-
-
 if __name__ == "__main__":
-    main()
+    coverage()

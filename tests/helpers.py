@@ -22,6 +22,12 @@ def rotated_truth(scores, truth):
     return centred(truth) @ orthogonal_procrustes(centred(truth), centred(scores))[0]
 
 
+def true_axes(scores, truth, covariance):
+    """The matrix that takes uncorrelated true scores onto fitted ones with this covariance."""
+    root = np.linalg.cholesky(covariance).T
+    return orthogonal_procrustes(centred(truth), centred(scores) @ np.linalg.inv(root))[0] @ root
+
+
 def recovery(scores, truth):
     """R² of the true scores on the fitted ones."""
     fitted = centred(scores) @ np.linalg.lstsq(centred(scores), centred(truth))[0]
@@ -87,7 +93,7 @@ def new_donor_coverage(seed):
     mf.tl.factor(reference, 15, donor_key="donor", progress=False)
     mf.tl.project(query, reference)
     scores, truth = reference.obsm["X_factor"], reference.obsm["true_scores"]
-    rotation = orthogonal_procrustes(centred(truth), centred(scores))[0]
+    rotation = true_axes(scores, truth, reference.uns["factor"]["factor_covariance"])
     mapped = (query.obsm["true_scores"] - truth.mean(axis=0)) @ rotation + scores.mean(axis=0)
     means = pd.DataFrame(mapped, columns=reference.uns["factor"]["factor_names"])
     errors = mf.get.donor_scores(query) - means.groupby(query.obs["donor"].astype(str).to_numpy()).mean()

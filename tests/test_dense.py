@@ -113,7 +113,7 @@ def test_the_fit_is_a_maximum_of_the_dense_likelihood(options):
     X, obs = random_design(3, n_modalities=3, n_cells=90)
     labels = {"groups": obs["donor"], "samples": obs["sample"], "obs": obs}
     model = mf.FactorModel(1, moderate=False, tol=1e-12, **options).fit(X, **labels)
-    best, rng = Dense(model, X, obs, True).log_likelihood(), np.random.default_rng(0)
+    best, rng = Dense(as_fitted(model), X, obs, True).log_likelihood(), np.random.default_rng(0)
     for name in ("loadings", "coefficients", "latent_coefficients", "dispersion", "offset_variances"):
         values = getattr(model.fit_.parameters, name)
         original, direction = values.copy(), 1e-3 * rng.normal(size=values.shape)

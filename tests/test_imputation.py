@@ -86,3 +86,48 @@ def test_the_regression_is_kernel_ridge_without_the_target_and_its_gaps():
             ridge = KernelRidge(kernel="precomputed").fit(kernel[np.ix_(rest, rest)], values[rest, target])
             found = regression.left_out if cell in seen else regression.predict(values)
             assert found[cell, target] == pytest.approx(ridge.predict(kernel[None, cell, rest])[0], abs=1e-8)
+
+
+def test_a_query_learns_the_links_from_its_reference():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(1500, 2)) @ rng.normal(size=(2, 50)) + rng.normal(size=(1500, 50))
+    values[:, 40] += 2 * values[:, 0]
+    reference = container(rna=values[:1200, :40], adt=values[:1200, 40:])
+    mf.tl.factor(reference, 2)
+    query = container(rna=values[1200:, :40])
+    mf.tl.project(query, reference)
+    alone, taught = (mf.tl.impute(query, "adt", reference=given).X[:, 0] for given in (None, reference))
+    assert np.mean((taught - values[1200:, 40]) ** 2) < 0.4 * np.mean((alone - values[1200:, 40]) ** 2)
+    mf.tl.factor(reference, 3)
+    with pytest.raises(ValueError, match="another fit"):
+        mf.tl.impute(query, "adt", reference=reference)
+
+
+def test_imputed_outcomes_are_chances_with_their_own_variance():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(120, 3))
+    outcomes = (scores @ rng.normal(0, 3, (3, 20)) + rng.logistic(size=(120, 20)) > 0) * 1.0
+    known, is_hidden = hide(outcomes, "gaps", rng)
+    mdata = container(rna=scores @ rng.normal(size=(3, 100)) + rng.normal(size=(120, 100)), mutations=known)
+    imputed = impute(mdata, "mutations", 12, size_factor_key=False)
+    chance = imputed.X[is_hidden]
+    assert 0.01 < chance.min() < chance.max() < 0.99
+    np.testing.assert_allclose(imputed.layers["variance"][is_hidden], chance * (1 - chance))
+    assert np.mean((chance - outcomes[is_hidden]) ** 2) < 0.13
+
+
+def test_a_censored_assay_is_imputed_as_if_it_had_no_limit():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(400, 2)) @ rng.normal(size=(2, 60)) + rng.normal(size=(400, 60))
+    known, is_hidden = hide(np.maximum(values[:, 40:], 0), "cells", rng)
+    mdata = container(rna=values[:, :40], adt=known)
+    imputed = impute(mdata, "adt", likelihood={"adt": mf.Censored(lower=0, nan_is_unmeasured=True)})
+    assert abs((imputed.X - values[:, 40:])[is_hidden].mean()) < 0.1
+
+
+def test_gaps_in_few_counts_keep_their_mean():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(np.exp(rng.normal(size=(60, 5)) @ rng.normal(0, 0.35, (5, 300))))
+    known = np.where(rng.random(counts.shape) < 0.1, np.nan, counts)
+    imputed = impute(container(rna=known), "rna", 5, likelihood="poisson", size_factor_key=False)
+    assert imputed.X[np.isnan(known)].mean() == pytest.approx(counts[np.isnan(known)].mean(), rel=0.1)

@@ -216,3 +216,10 @@ def test_the_form_of_the_matrix_does_not_matter(rng, form):
     expected = mf.FactorModel(likelihood="gaussian").fit(values, groups=donors).components_
     found = mf.FactorModel(likelihood="gaussian").fit(form(values), groups=donors).components_
     np.testing.assert_allclose(found, expected, atol=5e-3)
+
+
+def test_cells_of_unequal_noise_support_no_surplus_factor():
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(800, 400)) * np.exp(rng.normal(0, 0.3, (800, 1)))
+    model = mf.FactorModel(7).fit(rng.normal(size=(800, 4)) @ rng.normal(0, 0.2, (4, 400)) + noise)
+    assert model.supported_.tolist() == [True] * 4 + [False] * 3

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import centred
+from helpers import centred, read_kang
 from scipy import optimize, stats
 
 import mufactor as mf
@@ -60,13 +60,21 @@ def test_the_sparse_rotation_finds_correlated_processes_that_varimax_mixes():
     assert worst_leak("varimax") > 0.25
 
 
-def test_surplus_factors_leave_the_real_ones_alone_whatever_the_seed():
+def test_surplus_factors_leave_the_real_ones_alone():
     rng = np.random.default_rng(0)
     truth = rng.multivariate_normal(np.zeros(3), CORRELATION, 500)
     values = truth @ overlapping_loadings(rng, 300).T + rng.normal(0, 1, (500, 300))
     expected = mf.FactorModel(3).fit_transform(values)
-    for seed in range(3):
-        model = mf.FactorModel(12, random_state=seed)
-        scores = model.fit_transform(values)
-        assert model.supported_.tolist() == [True] * 3 + [False] * 9
-        assert np.diag(np.corrcoef(scores[:, :3].T, expected.T), k=3).min() > 0.999
+    model = mf.FactorModel(12)
+    scores = model.fit_transform(values)
+    assert model.supported_.tolist() == [True] * 3 + [False] * 9
+    assert np.diag(np.corrcoef(scores[:, :3].T, expected.T), k=3).min() > 0.999
+
+
+def test_real_factors_depend_on_neither_the_seed_nor_the_order(shared):
+    adata = read_kang(shared)
+    expected = mf.tl.factor(adata, 25, donor_key="donor", copy=True)
+    rng = np.random.default_rng(0)
+    shuffled = adata[rng.permutation(adata.n_obs), rng.permutation(adata.n_vars)].copy()
+    mf.tl.factor(shuffled, 25, donor_key="donor", rng=1)
+    assert mf.get.scores(shuffled).corrwith(mf.get.scores(expected)).min() > 0.999

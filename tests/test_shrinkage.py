@@ -41,7 +41,9 @@ def test_the_posterior_is_near_that_under_the_true_prior():
     is_real = of_slab / (of_slab + 0.8 * stats.norm.pdf(estimates, scale=np.sqrt(noise)))
     best = is_real * estimates * 4 / (4 + noise)
     assert np.mean((shrunk.mean - truth) ** 2) < 1.05 * np.mean((best - truth) ** 2)
-    assert shrunk.variance.mean() == pytest.approx(np.mean((shrunk.mean - truth) ** 2), rel=0.1)
+    is_listed = shrunk.sign_probability > 0.8
+    is_right = np.sign(shrunk.mean) == np.sign(truth)
+    assert is_right[is_listed].mean() == pytest.approx(shrunk.sign_probability[is_listed].mean(), abs=0.02)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "poisson"])
@@ -88,3 +90,10 @@ def test_the_slot_and_the_getter_agree_with_the_estimator():
     np.testing.assert_array_equal(mf.get.loadings(adata, min_probability=0.9) != 0, probabilities >= 0.9)
     with pytest.raises(ValueError, match="min_probability"):
         mf.get.loadings(adata, min_probability=95)
+
+
+def test_what_shrinkage_takes_stays_in_each_features_variance():
+    values, _ = sparse_factors(30)
+    model = mf.FactorModel(8).fit(values)
+    assert np.median(np.diag(model.get_covariance()) / values.var(axis=0, ddof=1)) > 0.97
+    assert np.all(np.diff(model.variance_explained_.iloc[:, :2].sum()) <= 0)

@@ -87,7 +87,7 @@ class FactorModel(FittedAttributes, TransformerMixin, BaseEstimator):
     progress
         Whether to show a progress bar once a fit has taken three seconds.
     random_state
-        Seed of the starting values.
+        Seed of the sample of cells that starts a large fit of counts. Other fits draw nothing.
 
     Examples
     --------

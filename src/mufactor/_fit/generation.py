@@ -17,7 +17,7 @@ from .result import FitResult
 
 def expected_values(fit: FitResult, scores: np.ndarray) -> np.ndarray:
     """Find the means of all input features, for a typical donor, the covariates' means and size factor 1."""
-    eta = fit.parameters.coefficients[:, 0] + scores @ fit.shrunk_loadings.T
+    eta = fit.parameters.coefficients[:, 0] + scores @ fit.predicting_loadings.T
     return _observe(fit, eta, lambda family, mean, noise: family.moments(mean, np.zeros_like(mean), noise)[0])
 
 

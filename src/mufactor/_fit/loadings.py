@@ -40,9 +40,9 @@ def posterior_of_loadings(
         inflation = np.minimum(1 / reliabilities[index], np.maximum(z_squared.mean(axis=0), 1))
         variances[features] *= inflation * t_squared / z_squared
     if not moderate:
-        return Shrunk(loadings, np.zeros_like(loadings), special.ndtr(np.abs(loadings) / np.sqrt(variances)) * is_free)
+        return Shrunk(loadings, special.ndtr(np.abs(loadings) / np.sqrt(variances)) * is_free)
 
-    shrunk = Shrunk(*np.zeros((3, *loadings.shape)))
+    shrunk = Shrunk(*np.zeros((2, *loadings.shape)))
 
     def shrink_piece(piece: tuple[slice, slice]) -> None:
         for whole, part in zip(shrunk, shrink(loadings[piece], variances[piece], is_free[piece]), strict=True):
@@ -56,7 +56,6 @@ def posterior_of_loadings(
     parallel.total(shrink_piece, pieces, worthwhile=loadings.size > PIECE_ENTRIES)
     # Programs have zeros of their own.
     shrunk.mean[:, :n_programs] = loadings[:, :n_programs]
-    shrunk.variance[:, :n_programs] = 0
     return shrunk
 
 

@@ -122,8 +122,7 @@ class _Fit:
     @property
     def n_cells(self) -> np.ndarray:
         """How many cells have each feature's modality."""
-        problem = self.engine.problem
-        return problem.observed.sum(axis=0)[problem.modality_of_feature]
+        return self.engine.problem.n_cells_of_feature
 
     @property
     def feature_sd(self) -> np.ndarray:

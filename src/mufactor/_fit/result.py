@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._model.families import FAMILIES, Link
 from .._model.levels import Hierarchy
 from .._model.options import Options
 from .._model.parameters import Parameters
@@ -100,6 +101,12 @@ class FitResult:
     def loadings(self) -> np.ndarray:
         """Λ as it was fitted, (p, K)."""
         return self.parameters.loadings[:, : self.n_factors]
+
+    @property
+    def predicting_loadings(self) -> np.ndarray:
+        """The shrunk Λ where the link is the identity. Under a curved one, smaller loadings would move the means."""
+        is_linear = np.array([FAMILIES[each.likelihood].link is Link.IDENTITY for each in self.schema.modalities])
+        return np.where(is_linear[self.features.modality, None], self.shrunk_loadings, self.loadings)
 
     @property
     def score_loadings(self) -> np.ndarray:

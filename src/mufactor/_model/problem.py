@@ -126,6 +126,11 @@ class Problem:
         return np.column_stack([source.rows >= 0 for source in self.blocks.sources])
 
     @property
+    def n_cells_of_feature(self) -> np.ndarray:
+        """How many cells have each feature's modality."""
+        return self.observed.sum(axis=0)[self.modality_of_feature]
+
+    @property
     def n_values(self) -> np.ndarray:
         """How many values each feature has, in a problem whose cells have every modality between them."""
         return np.concatenate([modality.ranges.count for modality in self.modalities if modality.ranges is not None])

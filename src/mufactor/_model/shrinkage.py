@@ -22,7 +22,6 @@ class Shrunk(NamedTuple):
     """Posterior summaries, in the shape of the estimates."""
 
     mean: np.ndarray
-    variance: np.ndarray
     sign_probability: np.ndarray
     """That the true value isn't zero, and has the sign of the estimate."""
 
@@ -48,11 +47,9 @@ def shrink(estimates: np.ndarray, variances: np.ndarray, is_free: np.ndarray) ->
     # Under one normal, the posterior has the mean `kept × estimate` and the variance `kept × noise`.
     kept = (prior * precision)[:, 1:]
     mean_kept = np.einsum("kjn,kjn->nk", responsibility, kept).astype(float)
-    spread_of_kept = np.maximum(np.einsum("kjn,kjn,kjn->nk", responsibility, kept, kept) - mean_kept**2, 0)
     chances = special.ndtr(np.sqrt(kept * (squares / noise)))
     return Shrunk(
         mean=mean_kept * estimates,
-        variance=(mean_kept * variances + spread_of_kept * estimates**2) * is_free,
         sign_probability=np.minimum(np.einsum("kjn,kjn->nk", responsibility, chances), 1).astype(float) * is_free,
     )
 

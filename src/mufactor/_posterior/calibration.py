@@ -128,7 +128,7 @@ class Calibration:
         misfit_weight = np.zeros(len(problem.modalities))
         for index in range(len(problem.modalities)):
             misfit = posterior.misfit[observed[:, index], index]
-            n_left = information.n_values[index] - information.structure.n_varying
+            n_left = information.values_per_cell[index] - information.structure.n_varying
             if n_left < FEWEST_RESIDUALS or not misfit.any():
                 continue
             typical_misfit[index] = misfit.mean()

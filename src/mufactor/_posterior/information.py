@@ -28,7 +28,7 @@ class Information:
 
     fitted: np.ndarray
     """`Λ' W Λ` of each modality, (modalities, V, V)."""
-    n_values: np.ndarray
+    values_per_cell: np.ndarray
     """How many of each modality's features a cell has on average."""
     n_within: np.ndarray
     """Each modality's cells, less one for each sample."""
@@ -41,7 +41,7 @@ class Information:
     def of(cls, problem: Problem, structure: Structure, parameters: Parameters, mean_weight: np.ndarray) -> Information:
         loadings = parameters.loadings[:, : structure.n_varying]
         fitted = []
-        n_values = []
+        values_per_cell = []
         n_within: list[int] = []
         psi_error = []
         for modality, has_modality in zip(problem.modalities, problem.observed.T, strict=True):
@@ -52,12 +52,14 @@ class Information:
             n_samples = len(problem.hierarchy.samples_with(has_modality))
             n_cells = int(has_modality.sum())
             n_within.append(max(n_cells - n_samples, 1))
-            n_values.append(problem.n_values[features].sum() / n_cells)
+            values_per_cell.append(problem.n_values[features].sum() / n_cells)
 
             n_sharing_psi = np.bincount(structure.noise_groups)[structure.noise_groups[features.start]]
             df_of_psi = max((n_within[-1] - structure.n_factors) * n_sharing_psi, FEWEST_DF)
             psi_error.append(problem.has_variance[features.start] / df_of_psi)
-        return cls(np.array(fitted), np.array(n_values), np.array(n_within), np.array(psi_error), parameters, structure)
+        return cls(
+            np.array(fitted), np.array(values_per_cell), np.array(n_within), np.array(psi_error), parameters, structure
+        )
 
     @cached_property
     def prior_precision(self) -> np.ndarray:
@@ -104,7 +106,7 @@ class Information:
         root = linalg.root(self.spread[free, free])
         strengths, axes = np.linalg.eigh(root @ information[free, free] @ root)
         strengths = np.maximum(strengths, 1e-12)
-        kept_shares = reduce(strengths, (self.n_values / self.n_within)[modalities].sum()) / strengths
+        kept_shares = reduce(strengths, (self.values_per_cell / self.n_within)[modalities].sum()) / strengths
         directions = root @ axes
         weakening = np.eye(len(information))
         weakening[free, free] = directions * np.sqrt(kept_shares) @ np.linalg.inv(directions)

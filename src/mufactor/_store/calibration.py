@@ -15,7 +15,7 @@ from .fields import Fields
 def write_calibration(calibration: Calibration) -> dict[str, Any]:
     return {
         "information": calibration.information.fitted,
-        "values_per_cell": calibration.information.n_values,
+        "values_per_cell": calibration.information.values_per_cell,
         "cells_within_samples": calibration.information.n_within,
         "psi_error": calibration.information.psi_error,
         "typical_misfit": calibration.typical_misfit,
@@ -31,7 +31,7 @@ def read_calibration(stored: Fields, parameters: Parameters, structure: Structur
     return Calibration(
         information=Information(
             fitted=stored.array("information", f"M {n_varying} {n_varying}"),
-            n_values=stored.array("values_per_cell", "M", least=0),
+            values_per_cell=stored.array("values_per_cell", "M", least=0),
             n_within=stored.array("cells_within_samples", "M", "whole", least=1),
             psi_error=stored.array("psi_error", "M", least=0),
             parameters=parameters,

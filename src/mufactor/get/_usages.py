@@ -16,7 +16,7 @@ def usages(data: Data, *, key: str = "factor") -> pd.DataFrame:
     """Get each cell's usage of non-negative programs, as cells × programs.
 
     A usage is how far the score lies above the program's resting level, or zero. That level is the lowest peak in the
-    distribution of its scores, where the cells that don't use it gather.
+    distribution of its scores, where the cells that don't use it gather. A cell with no modality gets NaN.
 
     Parameters
     ----------
@@ -42,8 +42,10 @@ def usages(data: Data, *, key: str = "factor") -> pd.DataFrame:
             "A program's resting level is found among all the fitted cells. Call `get.usages` before you subset them, "
             "and use `get.scores` for projected cells."
         )
-    resting_levels = [_lowest_peak(of_program) for of_program in scores[stored.observed.any(axis=1)].T]
-    return pd.DataFrame(np.maximum(scores - resting_levels, 0), stored.cells, stored.factor_names)
+    is_measured = stored.observed.any(axis=1)
+    resting_levels = [_lowest_peak(of_program) for of_program in scores[is_measured].T]
+    usage = np.where(is_measured[:, None], np.maximum(scores - resting_levels, 0), np.nan)
+    return pd.DataFrame(usage, stored.cells, stored.factor_names)
 
 
 def _lowest_peak(scores: np.ndarray) -> float:

@@ -16,7 +16,7 @@ def variance_explained(
     A factor's column is its variation among the cells of one donor or sample. `donors` is all variation between
     donors, along the factors and off them, and likewise `samples`. Where the model has them there are also columns
     for donor factors, `covariates` and `latent_covariates`, and `shared` for what correlated terms explain
-    jointly, which can be negative. What the uncertain part of a loading may explain counts as `residual`.
+    jointly, which can be negative. What shrinkage takes from the loadings counts as `residual`.
     For counts and binary data the shares are on the log or logit scale.
 
     Parameters

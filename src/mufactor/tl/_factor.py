@@ -114,7 +114,7 @@ def factor(
     key_added
         Replaces `factor` in the name of every slot. It is refused if anything else already has one of those names.
     rng
-        Seed of the starting values.
+        Seed of the sample of cells that starts a large fit of counts. Other fits draw nothing.
     copy
         Whether to return a copy instead of writing to `data`.
 

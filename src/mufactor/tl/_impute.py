@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._fit.result import FitResult
+from .._posterior.cells import Posterior
 from .._posterior.imputation.corrected import Corrector
 from .._posterior.imputation.entries import impute_entries
 from .._scverse.container import Data
@@ -20,6 +22,7 @@ def impute(
     features: Iterable[str] | None = None,
     gene_symbols: str | None = None,
     keep_observed: bool = True,
+    reference: Data | None = None,
     key: str = "factor",
 ) -> AnnData:
     """Predict the values of a modality that were not observed: in cells that lack it, and scattered NaN.
@@ -39,6 +42,9 @@ def impute(
         A `var` column of names to use for the features.
     keep_observed
         Whether observed entries keep their value, with variance zero. Otherwise they too get the model's prediction.
+    reference
+        The object that these cells were projected onto or taken from. What the model misses is then learnt from its
+        cells. Give it where few of these cells have the modality, or none.
     key
         The fit to use.
 
@@ -64,8 +70,9 @@ def impute(
     chosen, labels = stored.fit.schema.reported.choose(named, modality, features)
     fitted_data = FittedData(stored)
     posterior = fitted_data.posterior()
-    corrector = Corrector(posterior, stored.fit.transfer, stored.fit.calibration, stored.fit.shrunk_loadings)
-    mean, variance, values = impute_entries(posterior, corrector, chosen.originals)
+    cells = _with_corrector(stored.fit, posterior)
+    teacher = cells if reference is None else _cells_of(Stored(reference, key), stored.fit)
+    mean, variance, values = impute_entries(*cells, chosen.originals, teacher)
     mean = chosen.shift + chosen.slope * mean
     variance = chosen.slope**2 * variance
     values = chosen.shift + chosen.slope * values
@@ -80,3 +87,13 @@ def impute(
         variance = np.where(np.isnan(values), variance, 0)
     layers = {"variance": variance, "imputed": imputed}
     return AnnData(mean, obs=stored.container.obs(), var=pd.DataFrame(index=labels), layers=layers)
+
+
+def _cells_of(reference: Stored, fit: FitResult) -> tuple[Corrector, Posterior]:
+    if not np.array_equal(reference.fit.loadings, fit.loadings):
+        raise ValueError("`reference` has another fit than these cells. Pass the object that they were projected onto.")
+    return _with_corrector(reference.fit, FittedData(reference).posterior())
+
+
+def _with_corrector(fit: FitResult, posterior: Posterior) -> tuple[Corrector, Posterior]:
+    return Corrector(posterior, fit.transfer, fit.calibration, fit.predicting_loadings), posterior

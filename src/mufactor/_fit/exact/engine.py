@@ -58,7 +58,7 @@ class ExactEngine:
         self, structure: Structure, rng: np.random.Generator, seeds: Seeds | None = None, *, roughly: bool = False
     ) -> ExactState:
         precision = ROUGH_PRECISION if roughly else self.precision
-        return ExactState(gaussian_start(self.scatter, structure, precision, rng, seeds))
+        return ExactState(gaussian_start(self.scatter, structure, precision, seeds))
 
     def resume(self, parameters: Parameters, scores: np.ndarray | None, known: KnownEffects | None) -> ExactState:
         return ExactState(parameters)

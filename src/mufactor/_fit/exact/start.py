@@ -26,9 +26,7 @@ class Seeds(NamedTuple):
     """Of the last free factors."""
 
 
-def gaussian_start(
-    scatter: Scatter, structure: Structure, precision: float, rng: np.random.Generator, seeds: Seeds | None = None
-) -> Parameters:
+def gaussian_start(scatter: Scatter, structure: Structure, precision: float, seeds: Seeds | None = None) -> Parameters:
     """Estimate every parameter. `precision` is that of the fit within samples, in standard errors."""
     problem = scatter.problem
     hierarchy = problem.hierarchy
@@ -39,11 +37,11 @@ def gaussian_start(
     seeds = seeds or Seeds(np.zeros((n_features, 0)), np.zeros((n_features, 0)))
     n_programs = structure.n_programs - seeds.of_programs.shape[1]
     n_free = structure.n_free - seeds.of_free.shape[1]
-    axes, psi = fit_within(covariance, max(n_programs + n_free, 1), structure.noise_groups, precision, rng)
+    axes, psi = fit_within(covariance, max(n_programs + n_free, 1), structure.noise_groups, precision)
 
     sd = np.sqrt(psi)[:, None]
     # A model may have more factors than features, if its user insists.
-    padding = 0.01 * rng.standard_normal((n_features, max(structure.n_factors - axes.shape[1], 0)))
+    padding = 0.01 * np.random.default_rng(0).standard_normal((n_features, max(structure.n_factors - axes.shape[1], 0)))
     found = sd * _split_subspace(np.hstack([axes / sd, padding]), structure.loading_mask[:, :n_programs], n_free)
     factor_loadings = np.hstack([found[:, :n_programs], seeds.of_programs, found[:, n_programs:], seeds.of_free])
     between = fit_between(covariance, structure, factor_loadings, psi)

@@ -22,7 +22,7 @@ SPARE_VECTORS = 10
 """Only the gap to the first eigenvalue beyond these slows the search."""
 MOST_STEPS = 200
 STEPS_BEFORE_PSI = 3
-"""ψ waits for this many steps, so that the random vectors don't decide which maximum is reached."""
+"""ψ waits for this many steps, so that the first vectors don't decide which maximum is reached."""
 TRIAL_FACTORS = 5
 """A factor of a few features shows its strength only once their ψ has fallen, so its first step tries some more."""
 LEAST_PSI = 1e-4
@@ -52,12 +52,10 @@ class WithinFit(NamedTuple):
     psi: np.ndarray
 
 
-def fit_within(
-    covariance: Covariance, n_factors: int, noise_groups: np.ndarray, precision: float, rng: np.random.Generator
-) -> WithinFit:
+def fit_within(covariance: Covariance, n_factors: int, noise_groups: np.ndarray, precision: float) -> WithinFit:
     """Iterate until the estimates are within `precision` standard errors of the maximum, as a root mean square."""
     noise = PsiSearch(covariance, n_factors, noise_groups)
-    search = Eigenvectors(covariance, n_factors + SPARE_VECTORS, noise.psi, rng)
+    search = Eigenvectors(covariance, n_factors + SPARE_VECTORS, noise.psi)
     n_cells = covariance.n_free.mean()
     negligible = precision**2 / 2 * len(noise.psi) * (n_factors + 1)
     for step in range(MOST_STEPS):
@@ -86,7 +84,7 @@ def _by_usefulness(loadings: np.ndarray, psi: np.ndarray) -> np.ndarray:
 class Eigenvectors:
     """The best solutions so far of `S w = θ Ψ w`. Their products with S stay valid when ψ changes."""
 
-    def __init__(self, covariance: Covariance, width: int, psi: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, covariance: Covariance, width: int, psi: np.ndarray) -> None:
         self.covariance = covariance
         self.width = min(width, len(psi))
         self.is_complete = len(psi) <= 4 * width
@@ -94,7 +92,9 @@ class Eigenvectors:
         if self.is_complete:
             self.space = np.eye(len(psi))
         else:
-            self.space = rng.standard_normal((len(psi), width)).astype(np.float32)
+            self._ranks = covariance.times(np.ones((len(psi), 1), np.float32))[:, 0].argsort(kind="stable").argsort()
+            self._n_waves = 0
+            self.space = self._new_waves(width)
         """The b vectors, then the directions in which they last moved."""
         self.products = covariance.times(self.space)
         self._choose(psi, np.arange(0))
@@ -117,13 +117,21 @@ class Eigenvectors:
             self._add(self._residuals(psi)[:, improvable], psi)
         self._choose(psi, np.flatnonzero(improvable))
 
-    def widen(self, width: int, psi: np.ndarray, rng: np.random.Generator) -> None:
+    def widen(self, width: int, psi: np.ndarray) -> None:
         """Search for more vectors, and keep what is known of the first."""
         self.width = min(width, len(psi))
         if not self.is_complete:
-            random = rng.standard_normal((len(psi), width)).astype(self.space.dtype)
-            self._add(random[:, : max(self.width - self.space.shape[1], 1)], psi)
+            self._add(self._new_waves(max(self.width - self.space.shape[1], 1)), psi)
         self._choose(psi, np.arange(0))
+
+    def _new_waves(self, n_waves: int) -> np.ndarray:
+        """Make vectors to start from: cosines over the features, in the order of their summed covariances.
+
+        They serve as well as random ones, and neither a seed nor the order of cells or features changes them.
+        """
+        frequencies = self._n_waves + np.arange(n_waves)
+        self._n_waves += n_waves
+        return np.cos(np.outer((self._ranks + 0.5) * np.pi / len(self._ranks), frequencies), dtype=np.float32)
 
     def _add(self, directions: np.ndarray, psi: np.ndarray) -> None:
         directions = _orthonormal_beside(directions, self.space, psi)

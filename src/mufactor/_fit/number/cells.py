@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._data import matrices
-from ..._data.matrices import Matrix
 from ..._data.source import Block
 from ..._model.problem import Modality
-from ..._util.grouping import mean_by, sum_by, tiles
+from ..._util.grouping import mean_by, sum_by
 from ..exact.covariance import WithinCovariance
 from ..exact.scatter import project
 from .edge import noise_limit
@@ -160,21 +159,6 @@ def _block_rows(
         if precision[features].any():
             present, group_of_row = np.unique(groups[part.cells], return_inverse=True)
             centres = modality.center + modality.scale * means[present, features]
-            distances[part.cells] += _distances(part.matrix, centres, group_of_row, precision[features], modality.scale)
+            weights_of_raw = precision[features] / modality.scale**2
+            distances[part.cells] += matrices.row_squares(part.matrix, group_of_row, centres, weights_of_raw)
     return [np.column_stack([distances, project(modalities, weights, block, len(groups))])]
-
-
-def _distances(
-    matrix: Matrix, centres: np.ndarray, groups: np.ndarray, precision: np.ndarray, scale: np.ndarray
-) -> np.ndarray:
-    """Sum each row's weighted squares around its group's centre, without densifying."""
-    weight = precision / scale**2
-    distances = np.empty(len(groups))
-    for rows in tiles(len(groups), len(weight)):
-        tile = matrices.row_range(matrix, rows.start, min(rows.stop, len(groups)))
-        if isinstance(tile, np.ndarray):
-            distances[rows] = (tile - centres[groups[rows]]) ** 2 @ weight
-        else:
-            of_entries = centres[matrices.by_entry(tile, groups[rows], axis=0), tile.indices]
-            distances[rows] = matrices.with_values(tile, tile.data * (tile.data - 2 * of_entries)) @ weight
-    return distances if isinstance(matrix, np.ndarray) else distances + (centres**2 @ weight)[groups]

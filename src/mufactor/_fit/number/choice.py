@@ -79,7 +79,7 @@ def solve_supported(problem: Problem, layout: Layout, options: Options) -> Solve
     most = max(min(MOST_FACTORS, most_factors(problem, options.noise) - base.n_programs), base.n_free)
     check_memory(problem, base, lean=True)
     as_gaussian = ExactEngine(problem if problem.is_exact else gaussian_problem(problem))
-    count = count_factors(as_gaussian, base, most, bool(options.moderate), np.random.default_rng(options.rng))
+    count = count_factors(as_gaussian, base, most, bool(options.moderate))
     n_spare = 0 if problem.is_exact else min(SPARE_FACTORS, most - count.n_factors)
     structure, seeds = _lay_out(count, n_spare, problem, layout, options)
 

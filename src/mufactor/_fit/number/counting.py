@@ -32,19 +32,17 @@ class Count(NamedTuple):
         return self.n_shared + self.seeds.of_programs.shape[1] + self.seeds.of_free.shape[1]
 
 
-def count_factors(
-    engine: ExactEngine, structure: Structure, most: int, robust: bool, rng: np.random.Generator
-) -> Count:
+def count_factors(engine: ExactEngine, structure: Structure, most: int, robust: bool) -> Count:
     """Find up to `most` factors. If `robust`, outlying cells are left out."""
     most_with_programs = most + structure.n_programs
     covariance = WithinCovariance(engine.scatter, structure)
-    of_channels = search_channels(covariance, most_with_programs, robust, rng)
+    of_channels = search_channels(covariance, most_with_programs, robust)
     outlying = np.concatenate([channel.outlying for channel in of_channels])
     kept = others_than(outlying, np.arange(engine.problem.n_cells), engine.problem)
     if len(kept) < engine.problem.n_cells:
         engine = ExactEngine(engine.problem.take(kept))
         covariance = WithinCovariance(engine.scatter, structure)
-    within = gather(covariance, [channel.loadings for channel in of_channels], most_with_programs, rng)
+    within = gather(covariance, [channel.loadings for channel in of_channels], most_with_programs)
 
     n_shared, is_unclaimed = _beside_programs(within, structure, covariance.n_free)
     n_shared = int(np.clip(n_shared - _count_linked(within, structure, covariance.n_free), 0, most))

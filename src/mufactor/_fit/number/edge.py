@@ -55,8 +55,14 @@ def split_at_edge(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, 
 
 def split_by_modality(loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, spans: list[slice]) -> Split:
     """Split as `split_at_edge` does, and then try what is left against each modality's own, lower edge."""
-    strong, weak = split_at_edge(loadings, unique, n_rows, PARTIAL_CAUTION if np.ptp(n_rows) else 1)
-    for span in spans if len(spans) > 1 else []:
+    split = split_at_edge(loadings, unique, n_rows, PARTIAL_CAUTION if np.ptp(n_rows) else 1)
+    return with_own(split, loadings, unique, n_rows, spans if len(spans) > 1 else [])
+
+
+def with_own(split: Split, loadings: np.ndarray, unique: np.ndarray, n_rows: np.ndarray, spans: list[slice]) -> Split:
+    """Add the weak directions that are above the edge of one of these modalities."""
+    strong, weak = split
+    for span in spans:
         left = loadings[span] @ weak
         own, others = split_at_edge(left, unique[span], n_rows[span] - strong.shape[1])
         noise = unique + ((loadings @ weak) ** 2).sum(axis=1)

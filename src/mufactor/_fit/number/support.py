@@ -1,4 +1,4 @@
-"""Which of a fit's factors are above the noise, judged from its estimates without another look at the data."""
+"""Which of a fit's factors are above the noise, judged mostly from its estimates."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ from ..._model.structure import Structure
 from ..._posterior.donors import DonorPosterior
 from ..._prepare.schema import Schema
 from ..._util import linalg
+from ..engine import Engine
+from ..exact.covariance import WithinCovariance
+from ..exact.engine import ExactEngine
 from ..priors import PSI_DF, PSI_SHARE
 from .between import split_between
-from .edge import Split, split_at_edge, split_by_modality
+from .cells import screen
+from .edge import Split, noise_limit, split_at_edge, split_by_modality, with_own
 
+CLEAR_MULTIPLE = 4
+"""Of the strength of the edge. Cells of unequal noise don't give a direction that is stronger than this."""
 DEPTH_SHARE = 0.5
 """A direction with more of its square in shifts of whole modalities is an error of their size factors."""
 
@@ -21,8 +27,16 @@ class Support:
     """Sets the covariance that a fit implies against what noise gives. Its loadings must not have been shrunk."""
 
     def __init__(
-        self, donors: DonorPosterior, schema: Schema, structure: Structure, mean_weight: np.ndarray, moderate: float
+        self,
+        donors: DonorPosterior,
+        schema: Schema,
+        structure: Structure,
+        mean_weight: np.ndarray,
+        moderate: float,
+        engine: Engine | None = None,
     ) -> None:
+        """With the `engine` of a fit to complete Gaussian data, it allows for cells that are noisier than others."""
+        self.engine = engine
         problem = donors.problem
         hierarchy = problem.hierarchy
         parameters = donors.parameters
@@ -51,10 +65,10 @@ class Support:
             n_values = self.n_rows if hierarchy.levels else self.n_rows + 1
             self.unique = np.maximum(n_values - structure.n_factors + of_prior, 0.1) / n_values
 
-    def marks(self, of_free: bool | np.ndarray | None = None) -> np.ndarray:
+    def marks(self, of_free: np.ndarray | None = None) -> np.ndarray:
         """Mark each program that is above the noise, and a free factor for each direction of theirs that is.
 
-        `of_free` holds the free factors' marks, or one for all, where they are known.
+        `of_free` holds the free factors' marks, where they are known.
         """
         structure = self.structure
         marks = np.zeros(structure.n_factors, dtype=bool)
@@ -94,8 +108,29 @@ class Support:
         columns = np.arange(structure.n_factors)[structure.free]
         loadings = self.loadings[:, columns] @ self.root(columns)
         spans = [modality.features for modality in self.donors.problem.modalities]
-        split = split_by_modality(loadings, self.unique, self.n_rows - structure.n_programs, spans)
+        n_rows = self.n_rows - structure.n_programs
+        if isinstance(self.engine, ExactEngine) and self.engine.groups.channel_size.shape[1] == 1:
+            split = self._beside_noisy_cells(self.engine, split_at_edge(loadings, self.unique, n_rows), loadings)
+            small = [span for span in spans if span.stop - span.start <= len(loadings) / 2]
+            split = with_own(split, loadings, self.unique, n_rows, small)
+        else:
+            split = split_by_modality(loadings, self.unique, n_rows, spans)
         return self._with_levels(self._without_depth(split, columns), columns, np.ones(len(loadings), dtype=bool))
+
+    def _beside_noisy_cells(self, engine: ExactEngine, split: Split, loadings: np.ndarray) -> Split:
+        """Keep the strong directions that stay so when each cell is scaled by its noise. That takes a pass."""
+        candidates = loadings @ split.strong
+        n_strong = candidates.shape[1]
+        clear = CLEAR_MULTIPLE * (noise_limit(self.n_rows, n_strong) - 1)
+        if not n_strong or np.linalg.eigvalsh(candidates.T @ candidates)[0] > clear:
+            return split
+        sd = 1 / np.sqrt(self.information)[:, None]
+        covariance = WithinCovariance(engine.scatter, self.structure)
+        noise = (self.unique + ((loadings @ split.weak) ** 2).sum(axis=1)) / self.information
+        kept = screen(covariance, 0, candidates * sd, noise, robust=False).loadings
+        mixes = np.linalg.qr(np.linalg.lstsq(candidates, kept / sd)[0], mode="complete")[0]
+        strong, demoted = np.hsplit(split.strong @ mixes, [kept.shape[1]])
+        return Split(strong, np.hstack([demoted, split.weak]))
 
     def _without_depth(self, split: Split, columns: np.ndarray) -> Split:
         """Leave out the weakest directions while they only mend size factors, which strong factors bend.

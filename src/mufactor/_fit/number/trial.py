@@ -58,7 +58,7 @@ def try_factors(
         solution = solve_as_asked(engine, structure, state, asked)
         state = solution.state
         donors = engine.passes.donors(state)
-        mean_weight = solution.weight / part.observed.sum(axis=0)[part.modality_of_feature]
+        mean_weight = solution.weight / part.n_cells_of_feature
         support = Support(donors, layout.schema, structure, mean_weight, float(asked.moderate))
         smaller = _supported_part(support, layout.structure)
         scores = engine.passes.scores(state, donors) @ smaller.of_scores.T

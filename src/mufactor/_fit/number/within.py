@@ -46,17 +46,17 @@ class Found(NamedTuple):
         return np.hstack([self.shared, self.own])
 
 
-def search_channels(covariance: WithinCovariance, most: int, robust: bool, rng: np.random.Generator) -> list[Screened]:
+def search_channels(covariance: WithinCovariance, most: int, robust: bool) -> list[Screened]:
     """Find up to `most` factors that are above the noise of each channel. If `robust`, outlying cells don't count."""
     groups = covariance.scatter.groups
     of_channels = []
     for channel in range(groups.channel_size.shape[1]):
-        candidates = _Part(covariance, np.flatnonzero(groups.channel_of_feature == channel)).search(most, rng)
+        candidates = _Part(covariance, np.flatnonzero(groups.channel_of_feature == channel)).search(most)
         of_channels.append(screen(covariance, channel, candidates, _left(covariance, candidates), robust))
     return of_channels
 
 
-def gather(covariance: WithinCovariance, of_channels: list[np.ndarray], most: int, rng: np.random.Generator) -> Found:
+def gather(covariance: WithinCovariance, of_channels: list[np.ndarray], most: int) -> Found:
     """Merge the channels' loadings, and add those of small modalities' own factors."""
     problem = covariance.scatter.problem
     groups = covariance.scatter.groups
@@ -68,7 +68,7 @@ def gather(covariance: WithinCovariance, of_channels: list[np.ndarray], most: in
             span = problem.modalities[index].features
             # A larger modality's edge is nearly that of its channel.
             if span.stop - span.start <= len(features) / 2:
-                candidates = _Part(covariance, np.r_[span], shared).search(most - shared.shape[1], rng)
+                candidates = _Part(covariance, np.r_[span], shared).search(most - shared.shape[1])
                 own.append(candidates[:, is_new(candidates[span], shared, _left(covariance, shared), span)])
 
     noise = _left(covariance, np.hstack([*of_channels, *own]))
@@ -96,9 +96,9 @@ class _Part:
         product = self._product(vectors) if self.matrix is None else self.matrix @ vectors
         return product.astype(vectors.dtype, copy=False)
 
-    def search(self, most: int, rng: np.random.Generator) -> np.ndarray:
+    def search(self, most: int) -> np.ndarray:
         """Find the loadings of the factors above the noise, with zeros for the other features."""
-        loadings = _search(self, most, rng)
+        loadings = _search(self, most)
         strong = split_at_edge(loadings, _left(self, loadings), self.n_free).strong
         return self._padded(loadings @ strong[:, :most])
 
@@ -111,7 +111,7 @@ class _Part:
         return padded
 
 
-def _search(covariance: Covariance, most: int, rng: np.random.Generator) -> np.ndarray:
+def _search(covariance: Covariance, most: int) -> np.ndarray:
     """Alternate steps for the eigenvectors and for ψ, with as many factors as are above the edge so far."""
     n_features = len(covariance.variance)
     n_rows = covariance.n_free.mean()
@@ -121,7 +121,7 @@ def _search(covariance: Covariance, most: int, rng: np.random.Generator) -> np.n
     noise = PsiSearch(covariance, 0, np.arange(n_features))
     # Near their end, the searches of a few features would run out of new directions.
     width = FIRST_WIDTH if n_features > 3 * (most + SPARE_VECTORS) else n_features
-    search = Eigenvectors(covariance, width, noise.psi, rng)
+    search = Eigenvectors(covariance, width, noise.psi)
     n_factors = 0
     psi_gain = 0.0
     limit = noise_limit(covariance.n_free, 0)
@@ -142,7 +142,7 @@ def _search(covariance: Covariance, most: int, rng: np.random.Generator) -> np.n
                 break
         n_factors = max(n_factors, n_above)
         if search.width < min(n_factors + SPARE_VECTORS, n_features):
-            search.widen(min(n_factors + 2 * SPARE_VECTORS, most + SPARE_VECTORS), noise.psi, rng)
+            search.widen(min(n_factors + 2 * SPARE_VECTORS, most + SPARE_VECTORS), noise.psi)
         if n_factors:
             noise.allow_for(n_factors)
             psi_gain = noise.step(search.loadings()[:, :n_factors])

@@ -82,6 +82,8 @@ class Family:
     """Whether values have probabilities and not densities, so that their information depends on their mean."""
     zeros_are_data: ClassVar[bool] = False
     """Whether a row of zeros is always an observation, and never a cell that wasn't measured."""
+    has_bounds: ClassVar[bool] = False
+    """Whether an observed value may be only a bound on the true one."""
     matches_zeros: ClassVar[bool] = False
     """Whether the fit gives each feature its observed share of zeros, so that no excess can be seen."""
 

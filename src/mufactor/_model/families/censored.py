@@ -64,6 +64,7 @@ class CensoredGaussian(Gaussian):
     heavier_tailed = None
     is_conjugate = False
     zeros_are_data = True
+    has_bounds = True
     matches_zeros = True
 
     lower: np.ndarray = field(default_factory=lambda: np.array(-np.inf))

@@ -12,7 +12,7 @@ from .varimax import promax, varimax
 OBLIQUE_ROTATIONS = ("sparse", "promax")
 
 
-def canonical_basis(
+def rotated_basis(
     standardised: np.ndarray, problem: Problem, structure: Structure, rotation: str | None, signal: np.ndarray | None
 ) -> np.ndarray:
     """Find the basis (L, L), for `Parameters.change_basis`, from all latent columns' standardised loadings (p, L).
@@ -32,14 +32,30 @@ def canonical_basis(
     donor_rotation = None if rotation is None else "varimax"
     basis[donor_factors, donor_factors] = _rotate(standardised[:, donor_factors], donor_rotation, problem)
 
-    rotated = standardised @ basis
-    summed_cubes = (rotated * rotated * rotated).sum(axis=0)
-    summed_cubes[: structure.n_programs] = 0  # Programs have their signs already.
-    return basis * np.where(summed_cubes < 0, -1, 1)
+    return basis
+
+
+def order_and_signs(standardised: np.ndarray, structure: Structure, n_strong: int) -> np.ndarray:
+    """Find the signed permutation (L, L) that sorts by variance explained, and makes each sum of cubes positive.
+
+    The first `n_strong` free factors stay ahead of the others. Programs have their places and signs already.
+    """
+    squares = standardised * standardised
+    first_weak = structure.n_programs + n_strong
+    order = np.arange(standardised.shape[1])
+    for columns in (
+        order[structure.n_programs : first_weak],
+        order[first_weak : structure.n_factors],
+        order[structure.donor_factors],
+    ):
+        columns[:] = columns[np.argsort(-squares[:, columns].sum(axis=0), kind="stable")]
+    summed_cubes = np.einsum("pl,pl->l", squares, standardised)
+    summed_cubes[: structure.n_programs] = 0
+    return np.diag(np.where(summed_cubes < 0, -1.0, 1.0))[:, order]
 
 
 def _rotate(loadings: np.ndarray, method: str | None, problem: Problem) -> np.ndarray:
-    """Start from the principal axes, rotate them, and order them by the variance that they explain."""
+    """Rotate the principal axes."""
     _, axes = np.linalg.eigh(loadings.T @ loadings)
     basis = axes[:, ::-1]
     if loadings.shape[1] > 1:
@@ -49,5 +65,4 @@ def _rotate(loadings: np.ndarray, method: str | None, problem: Problem) -> np.nd
             basis = basis @ promax(loadings @ basis)
         elif method == "varimax":
             basis = basis @ varimax(loadings @ basis)
-    explained = ((loadings @ basis) ** 2).sum(axis=0)
-    return basis[:, np.argsort(-explained, kind="stable")]
+    return basis

@@ -38,8 +38,8 @@ class Transfer:
     shifts: ShiftsOfFormat1 | None = None
 
     @classmethod
-    def measure(cls, posterior: Posterior, calibration: Calibration | None, loadings: np.ndarray) -> Transfer:
-        """Impute the counts of cells that have them, with these shrunk loadings, and compare."""
+    def measure(cls, posterior: Posterior, calibration: Calibration | None) -> Transfer:
+        """Impute the counts of cells that have them, and compare."""
         problem = posterior.problem
         nothing = np.zeros(problem.n_features)
         if calibration is None:
@@ -48,6 +48,7 @@ class Transfer:
         cells = Anchors.choose(problem.observed)
         if len(cells) == 0 or not any(modality.family.link is Link.LOG for modality in problem.modalities):
             return transfer
+        loadings = posterior.parameters.loadings[:, : calibration.information.structure.n_factors]
         work = partial(_count_totals, Corrector(posterior, transfer, calibration, loadings))
         observed, imputed = posterior.total(work, cells)
         return replace(transfer, level=np.log(observed + PSEUDO_COUNT) - np.log(imputed + PSEUDO_COUNT))
@@ -64,14 +65,14 @@ class Tile(NamedTuple):
 
 
 class Corrector:
-    """Corrects the predictions of one posterior's tiles. `loadings` are the factors' shrunk ones."""
+    """Corrects the predictions of one posterior's tiles. `loadings` are the factors', as they should predict."""
 
     def __init__(
         self, posterior: Posterior, transfer: Transfer, calibration: Calibration | None, loadings: np.ndarray
     ) -> None:
         self.transfer = transfer
         self.calibration = calibration
-        self.shrunk_loadings = loadings
+        self.loadings = loadings
         self.parameters = posterior.parameters
         self.design_variance = posterior.problem.design_variance
         self.observed = posterior.problem.observed
@@ -120,15 +121,15 @@ class Corrector:
             variance += self.design_variance[prediction.cells] @ self.parameters.coefficients[features].T ** 2
 
         if self.calibration is not None:
-            shrunk = self.shrunk_loadings[features]
-            factors = slice(shrunk.shape[1])
+            loadings = self.loadings[features]
+            factors = slice(loadings.shape[1])
             scores = tile.scores[:, factors]
             # A sample's offsets were fitted beside the unshrunk loadings, so its mean stays as it is.
             centres = self.locations[prediction.samples, factors]
-            mean += (self.calibration.scores(scores, tile.observed) - centres) @ shrunk.T
+            mean += (self.calibration.scores(scores, tile.observed) - centres) @ loadings.T
             mean -= (scores - centres) @ self.parameters.loadings[features, factors].T
             for modalities, cells in each_pattern(tile.observed):
-                variance[cells] += self.calibration.correction(modalities).added_variance_of(shrunk)
+                variance[cells] += self.calibration.correction(modalities).added_variance_of(loadings)
         if self.transfer.shifts is not None:
             intercept, slopes = np.vsplit(self.transfer.shifts.scores[index], [1])
             varying = slice(len(slopes))
@@ -151,7 +152,7 @@ def _count_totals(corrector: Corrector, predictions: list[Prediction]) -> tuple[
 
     The second overshoot where scores are skewed, since the mean of `exp(η)` rests on a Gaussian's upper tail.
     """
-    observed_total = np.zeros(len(corrector.shrunk_loadings))
+    observed_total = np.zeros(len(corrector.loadings))
     imputed_total = np.zeros_like(observed_total)
     tile = corrector.tile(predictions)
     for index, prediction in enumerate(predictions):

@@ -13,19 +13,24 @@ from .corrected import Corrector
 from .refinement import Refinement
 
 
-def impute_entries(posterior: Posterior, corrector: Corrector, features: np.ndarray) -> np.ndarray:
-    """Find the predictive means, their variances and the observed values, as (3, cells, features)."""
+def impute_entries(
+    corrector: Corrector, posterior: Posterior, features: np.ndarray, teacher: tuple[Corrector, Posterior]
+) -> np.ndarray:
+    """Find the predictive means, their variances and the observed values, as (3, cells, features).
+
+    What the model misses is learnt from the `teacher`'s cells, which may be the same ones.
+    """
     problem = posterior.problem
     refinements = []
     for index, modality in enumerate(problem.modalities):
-        # All of a modality's features are learnt together, so that a result doesn't depend on which were asked for.
-        targets = np.flatnonzero(modality.present)
-        if corrector.calibration is None or index not in problem.modality_of_feature[features] or len(targets) == 0:
+        is_asked = index in problem.modality_of_feature[features]
+        if corrector.calibration is None or modality.family.has_bounds or not is_asked:
             continue
-        if modality.has_gaps:
-            refinements.append(Refinement(posterior, corrector, index, targets, of_gaps=True))
-        if not problem.observed[:, index].all():
-            refinements.append(Refinement(posterior, corrector, index, targets, of_gaps=False))
+        has_modality = problem.observed[:, index]
+        if has_modality.any() and (modality.has_gaps or not modality.present.all()):
+            refinements.append(Refinement(*teacher, index, of_gaps=True))
+        if not has_modality.all():
+            refinements.append(Refinement(*teacher, index, of_gaps=False))
     return gather(posterior, features, partial(_of_modality, corrector, refinements))
 
 

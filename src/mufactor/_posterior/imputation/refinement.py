@@ -1,8 +1,7 @@
 """Improves the model's imputation of one modality, by what the cells that have it show.
 
 A refinement is learnt for one kind of hole: gaps in cells that have the modality, or cells that lack it. It adds the
-links between single features. In a small cohort it then mixes the result with a regression on all other features, as
-far as that predicts better.
+links between single features. In a small cohort it then mixes the result with a regression on all other features.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ from scipy import optimize
 
 from ..._model.families import Link
 from ..._util.subsample import budget, pick
-from ..calibration import SIGNIFICANT
 from ..cells import Posterior
 from ..prediction import Prediction
 from .corrected import Corrector, Tile
@@ -31,6 +29,10 @@ SMALL_COHORT = 1000
 MOST_REGRESSED_CELLS = 400
 FARTHEST = 5
 """In standard deviations. Values beyond it count as this far when they are learnt from."""
+UNTRUSTED_LEVERAGE = 0.25
+"""With so many slopes for each value, the model looks good on its own cells whether it is or not."""
+LEAST_SHARE = 0.1
+"""Of a count's mean or an outcome's chance, that a correction leaves."""
 POOLED_CELLS = 10
 """A feature's error is drawn toward its modality's with the weight of this many cells."""
 
@@ -46,12 +48,11 @@ class _Arrays(NamedTuple):
 
 
 class Refinement:
-    """Learns on construction. `targets` are positions within the modality."""
+    """Learns on construction, for all of a modality's features, so that no result depends on which are asked for."""
 
-    def __init__(
-        self, posterior: Posterior, corrector: Corrector, index: int, targets: np.ndarray, *, of_gaps: bool
-    ) -> None:
+    def __init__(self, corrector: Corrector, posterior: Posterior, index: int, *, of_gaps: bool) -> None:
         problem = posterior.problem
+        targets = np.flatnonzero(problem.modalities[index].present)
         self.index = index
         self.targets = targets
         self.of_gaps = of_gaps
@@ -59,10 +60,10 @@ class Refinement:
         self.links: Links | None = None
         self.mix: _Mix | None = None
 
-        weight = posterior.weight.sum(axis=0) / np.maximum(problem.observed.sum(axis=0), 1)[problem.modality_of_feature]
+        weight = posterior.weight.sum(axis=0) / np.maximum(problem.n_cells_of_feature, 1)
         self.sources = _choose_sources(posterior, weight, None if of_gaps else index)
         pool = np.flatnonzero(problem.observed[:, index] & (of_gaps | (problem.observed.sum(axis=1) > 1)))
-        if len(pool) < FEWEST_CELLS or len(self.sources) == 0:
+        if len(pool) < FEWEST_CELLS or len(self.sources) == 0 or len(targets) == 0:
             return
         n_cells = budget(len(self.sources) + len(targets), MOST_ENTRIES, MOST_REGRESSED_CELLS, MOST_CELLS)
         pieces = posterior.total(partial(self._training_arrays, corrector), pick(pool, n_cells, rng=None))
@@ -90,11 +91,22 @@ class Refinement:
         arrays = self._linked(self._arrays(tile, mean, variance))
         if self.mix is not None:
             arrays = self.mix.apply(arrays)
-        if self.family.is_discrete:
-            highest = np.inf if self.family.link is Link.LOG else 1
-            np.clip(arrays.mean, 0, highest, out=arrays.mean)
+        arrays = self._within_support(arrays, mean[:, self.targets])
         mean[:, self.targets] = np.where(is_hole, arrays.mean, mean[:, self.targets])
         variance[:, self.targets] = np.where(is_hole, arrays.variance, variance[:, self.targets])
+
+    def _within_support(self, arrays: _Arrays, of_model: np.ndarray) -> _Arrays:
+        """Keep a linear correction from making a count or an outcome impossible."""
+        if not self.family.is_discrete:
+            return arrays
+        if self.family.link is Link.LOG:
+            return arrays._replace(mean=np.maximum(arrays.mean, LEAST_SHARE * of_model))
+        if self.mix is None:
+            chance = np.clip(arrays.mean, LEAST_SHARE * of_model, 1 - LEAST_SHARE * (1 - of_model))
+        else:
+            base_rate = self.mix.of_targets.mean.clip(1 / MOST_REGRESSED_CELLS, 1 - 1 / MOST_REGRESSED_CELLS)
+            chance = np.clip(arrays.mean, LEAST_SHARE * base_rate, 1 - LEAST_SHARE * (1 - base_rate))
+        return arrays._replace(mean=chance, variance=chance * (1 - chance))
 
     def _training_arrays(self, corrector: Corrector, predictions: list[Prediction]) -> list[_Arrays]:
         tile = corrector.tile(predictions)
@@ -159,38 +171,39 @@ class _Mix(NamedTuple):
     """Of each target's mean squared error to the model's variance."""
 
     @classmethod
-    def learn(cls, known: _Arrays, leverage: np.ndarray, modality: np.ndarray, own_source: np.ndarray) -> _Mix | None:
-        """Give `None` unless a mix beats the model by more than chance."""
+    def learn(cls, known: _Arrays, leverage: np.ndarray, modality: np.ndarray, own_source: np.ndarray) -> _Mix:
+        """Weigh the two by how well they predict. `leverage` is each target's slopes over its values."""
         of_targets = _Scale.of(known.values)
         of_sources = _Scale.of(known.source_values)
         targets = of_targets.standardise(known.values)
         regression = Regression.learn(targets, of_sources.standardise(known.source_values), modality, own_source)
-        # The model's slopes were fitted to these very values.
+        # The model's slopes were fitted to these very values. So were its scores, which no formula undoes.
         by_model = targets - (targets - of_targets.standardise(known.mean)) / np.maximum(1 - leverage, 0.1)
+        most_of_model = max(1 - np.median(leverage) / UNTRUSTED_LEVERAGE, 1e-6)
 
         seen = ~np.isnan(targets)
         predictions = np.stack([by_model, regression.left_out], axis=-1)
-        weights = optimize.nnls(predictions[seen], targets[seen])[0]
+        weights = optimize.lsq_linear(predictions[seen], targets[seen], (0, [most_of_model, 1]), method="bvls").x
         weights /= max(weights.sum(), 1)
         squares = np.where(seen, targets - predictions @ weights, 0) ** 2
-        gains = (np.where(seen, targets - by_model, 0) ** 2 - squares).sum(axis=1)
-        if not gains.mean() > SIGNIFICANT * gains.std() / np.sqrt(len(gains)):
-            return None
-
-        ratios = np.where(seen, squares * np.nan_to_num(of_targets.sd, posinf=0) ** 2 / known.variance, 0)
-        pooled = ratios.sum() / seen.sum()
-        variance_ratio = (ratios.sum(axis=0) + POOLED_CELLS * pooled) / (seen.sum(axis=0) + POOLED_CELLS)
+        claimed = np.where(seen, known.variance / of_targets.sd**2, 0).sum(axis=0)
+        n_seen = seen.sum(axis=0)
+        ratios = squares.sum(axis=0) / np.maximum(claimed, 1e-300)
+        pooled = squares.sum() / max(claimed.sum(), 1e-300)
+        variance_ratio = (n_seen * ratios + POOLED_CELLS * pooled) / (n_seen + POOLED_CELLS)
         return cls(regression, of_targets, of_sources, weights, variance_ratio)
 
     def apply(self, arrays: _Arrays) -> _Arrays:
         """Mix, for the targets that varied among the cells that were learnt from."""
-        by_regression = self.regression.predict(self.of_sources.standardise(arrays.source_values))
+        sources = self.of_sources.standardise(arrays.source_values)
+        by_regression = self.regression.predict(sources)
         mixed = self.weights[0] * self.of_targets.standardise(arrays.mean) + self.weights[1] * by_regression
         varied = np.isfinite(self.of_targets.sd)
         mean = self.of_targets.mean + np.where(varied, self.of_targets.sd, 0) * mixed
+        novelty = np.maximum(self.regression.relative_variance(sources), 1)[:, None]
+        variance = arrays.variance * self.variance_ratio * (1 + self.weights[1] * (novelty - 1))
         return arrays._replace(
-            mean=np.where(varied, mean, arrays.mean),
-            variance=arrays.variance * np.where(varied, self.variance_ratio, 1),
+            mean=np.where(varied, mean, arrays.mean), variance=np.where(varied, variance, arrays.variance)
         )
 
 

@@ -21,8 +21,12 @@ WEIGHT_STEPS = 4.0, 4.0, 2.0
 class Regression(NamedTuple):
     """A target's prediction is `(1 + sources @ weighted_sources.T) @ duals`, where its own source is unobserved."""
 
+    weights: np.ndarray
+    """Of each source."""
     weighted_sources: np.ndarray
     """(n, S)."""
+    inverse: np.ndarray
+    """Of the kernel plus the identity, (n, n)."""
     duals: np.ndarray
     """(n, T)."""
     left_out: np.ndarray
@@ -41,9 +45,12 @@ class Regression(NamedTuple):
         n_modalities = len(n_sources)
         kernels = np.stack([part @ part.T for part in np.hsplit(sources, np.cumsum(n_sources)[:-1])])
 
+        def inverse_with(weights: np.ndarray) -> np.ndarray:
+            return np.linalg.inv(1 + np.tensordot(weights, kernels, axes=1) + np.eye(len(sources)))
+
         def solve(weights: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             own_weights = np.where(own_source >= 0, weights[modality[own_source]], 0)
-            return _solve(1 + np.tensordot(weights, kernels, axes=1), own_weights[columns], targets[:, columns])
+            return _solve(inverse_with(weights), own_weights[columns], targets[:, columns])
 
         def error_with(weights: np.ndarray) -> float:
             return np.nansum((solve(weights, tuned)[1] - targets[:, tuned]) ** 2)
@@ -61,15 +68,21 @@ class Regression(NamedTuple):
                         weights = tried
                         least_error = error
                         break
-        return cls(sources * weights[modality], *solve(weights, every_target))
+        return cls(weights[modality], sources * weights[modality], inverse_with(weights), *solve(weights, every_target))
 
     def predict(self, sources: np.ndarray) -> np.ndarray:
         return (1 + np.nan_to_num(sources) @ self.weighted_sources.T) @ self.duals
 
+    def relative_variance(self, sources: np.ndarray) -> np.ndarray:
+        """Compare the variance of each cell's errors with that of a typical training cell's. Unlike cells have more."""
+        sources = np.nan_to_num(sources)
+        similarity = 1 + sources @ self.weighted_sources.T
+        variance = 2 + sources**2 @ self.weights - (similarity @ self.inverse * similarity).sum(axis=1)
+        return variance / np.mean(1 / np.diag(self.inverse))
 
-def _solve(kernel: np.ndarray, own_weight: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+
+def _solve(inverse: np.ndarray, own_weight: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Find each target's duals and left-out predictions, from one inverse. The kernel holds `own_weight × y y'`."""
-    inverse = np.linalg.inv(kernel + np.eye(len(kernel)))
     filled = np.nan_to_num(targets)
     duals = inverse @ filled
     diagonals = np.tile(np.diag(inverse)[:, None], targets.shape[1])
