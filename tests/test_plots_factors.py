@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from anndata import AnnData
 from helpers import read_kang
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
@@ -56,6 +57,10 @@ WITH_SEVERAL_PANELS = {
 
 def ticks(ax, axis="y"):
     return [tick.get_text() for tick in getattr(ax, f"get_{axis}ticklabels")()]
+
+
+def printed_numbers(ax):
+    return [float(text.get_text().replace("−", "-")) for text in ax.texts]
 
 
 def pixels(figure):
@@ -137,10 +142,47 @@ def test_variance_explained_has_proportional_bars_and_all_the_numbers(fitted):
     table = 100 * mf.get.variance_explained(fitted)
     lengths = np.array([[bar.get_width() for bar in bars] for bars in ax.containers])
     np.testing.assert_allclose(lengths / lengths.max(), table.iloc[:, :3] / table.iloc[:, :3].max(axis=None))
-    table.insert(3, "all factors", table.iloc[:, :3].sum(axis=1))
+    table.insert(4, "all factors", table[["Factor1", "Factor2", "Factor3", "shared"]].sum(axis=1))
     assert ticks(ax, "x") == list(table.index)
     assert ticks(ax) == list(table)
-    np.testing.assert_allclose([float(text.get_text()) for text in ax.texts], table.to_numpy().ravel(), atol=0.051)
+    np.testing.assert_allclose(printed_numbers(ax), table.to_numpy().ravel(), atol=0.051)
+
+
+def printed_shares(ax):
+    return dict(zip(ticks(ax), printed_numbers(ax), strict=True))
+
+
+def test_factors_that_cancel_have_a_negative_share_inside_their_total():
+    rng = np.random.default_rng(0)
+    scores = rng.multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 1000)
+    loadings = np.repeat([[1, 0], [0, 1], [1, -1]], [12, 12, 6], axis=0)
+    adata = AnnData(scores @ loadings.T + rng.normal(0, 0.5, (1000, 30)))
+    mf.tl.factor(adata, 2)
+    shares = printed_shares(mf.pl.variance_explained(adata, show=False))
+    assert shares["shared"] < -5
+    assert shares["all factors"] + shares["residual"] == pytest.approx(100, abs=0.11)
+
+
+def test_what_two_kinds_of_covariate_share_is_not_added_to_the_factors():
+    adata = mf.datasets.simulate(400, {"rna": 30}, n_factors=2)["rna"]
+    adata.obs[["a", "b"]] = np.random.default_rng(0).normal(size=(400, 2))
+    mf.tl.factor(adata, 2, covariates="~ a", latent_covariates="~ b")
+    shares = printed_shares(mf.pl.variance_explained(adata, show=False))
+    assert list(shares)[2:4] == ["sum of factors", "shared"]
+    assert shares["sum of factors"] == pytest.approx(shares["Factor1"] + shares["Factor2"], abs=0.16)
+
+
+def test_surplus_factors_and_unsure_loadings_are_marked():
+    mdata = mf.datasets.simulate(400, {"rna": 60}, n_factors=2)
+    mf.tl.factor(mdata, 3, donor_key="donor")
+    bars = mf.pl.variance_explained(mdata, show=False).patches
+    assert [bar.get_facecolor()[3] < 1 for bar in bars] == [False, False, True]
+
+    axes = mf.pl.loadings(mdata, n_top=40, show=False)
+    assert [ax.get_title() for ax in axes] == ["Factor1", "Factor2", "Factor3\n(below the noise)"]
+    is_sure = mf.get.loadings(mdata, min_probability=0.95).loc["Factor1", ticks(axes[0])] != 0
+    assert 0 < is_sure.sum() < 40
+    assert [bar.get_facecolor()[3] == 1 for bar in axes[0].patches] == list(is_sure)
 
 
 def test_loadings_are_the_largest_of_either_sign(fitted):

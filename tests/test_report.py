@@ -101,6 +101,14 @@ def test_a_bare_fit_gets_checks_and_stays_as_it_was(tmp_path):
     assert shown["dimension"][0]
 
 
+def test_the_report_says_which_factors_are_noise(tmp_path):
+    mdata = simulate()
+    mf.tl.factor(mdata, 3, donor_key="donor")
+    mf.tl.diagnose(mdata, refit=False)
+    rows = write(mdata, tmp_path).rows_with("top features")
+    assert [row["below the noise"] for row in rows] == ["no", "no", "yes"]
+
+
 def test_stored_results_come_from_a_file_and_names_stay_text(tmp_path):
     mdata = simulate(effect=2)
     mdata["rna"].var["symbol"] = MARKUP + mdata["rna"].var_names

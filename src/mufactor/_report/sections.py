@@ -16,6 +16,7 @@ from .._scverse.selection import load_selection
 from .._scverse.stored import Stored
 from .._store.keys import DIAGNOSTICS
 from ..pl._features import DrawnFeatures
+from ..pl._noise import BELOW_NOISE, is_below_noise
 from .blocks import Block, NoteBlock, alert, figure_block, table_block
 
 MOST_PANELS = 16
@@ -31,6 +32,8 @@ SETTINGS = (
     "n_donor_factors",
     "residual_links",
     "noise",
+    "soft_programs",
+    "nonnegative",
     "rotation",
     "moderate",
 )
@@ -97,6 +100,8 @@ class ReportSections:
     def _settings(self) -> pd.DataFrame:
         params = self.stored.fields.get("params")
         settings = {name: _setting(params[name]) for name in SETTINGS if name in params}
+        if self.fit.options.nonnegative:
+            settings.pop("rotation", None)  # It has no effect on these programs.
         settings[self.fit.objective_name] = f"{self.fit.log_likelihood:,.1f}"
         settings["steps"] = str(self.fit.n_steps)
         rows = [(name, text) for name, text in settings.items() if text]
@@ -120,9 +125,12 @@ class ReportSections:
         yield from self._each_result("uncertainty", self._stability)
 
     def _factor_table(self) -> pd.DataFrame:
-        """List each factor's top features, and its stability where that has been measured, by the latest result."""
+        """List each factor's top features, whether it is noise, and its latest stability if that has been measured."""
         top_features = [self._top_features(factor) for factor in range(self.fit.n_factors)]
         table = pd.DataFrame({"factor": self.stored.factor_names, "top features": top_features})
+        is_noise = is_below_noise(self.fit)
+        if is_noise.any():
+            table[BELOW_NOISE] = is_noise
         names = current_results(self.stored, "uncertainty")
         if not names:
             return table

@@ -35,7 +35,7 @@ def factor_correlation(
     {data}
     level
         `"cells"` correlates the scores of all cells, and `"donors"` the donors' mean scores. `"model"` is the fitted
-        correlation among the cells of one donor or sample, which is zero except for programs and oblique rotations.
+        correlation among the cells of one donor or sample, which `rotation="varimax"` holds at zero.
     {key}
     {ax}
     {show}

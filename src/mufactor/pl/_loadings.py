@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from scipy import stats
 
 from .._fit.estimates import Estimates
@@ -12,6 +13,7 @@ from ._arguments import Factors, check_positive, pick_factors
 from ._docs import documented
 from ._features import DrawnFeatures
 from ._figure import OneOrMorePanels, columns_for, factor_panels, finish, one_or_all
+from ._noise import BELOW_NOISE, PALE, SURE_SIGN, has_unsure_sign, is_below_noise
 from ._style import INK
 from ._text import label, longest, name_ticks
 
@@ -31,7 +33,7 @@ def loadings(
 ) -> OneOrMorePanels:
     """Plot the features with the largest standardised loadings, of either sign, in a panel for each factor.
 
-    After :func:`mufactor.tl.uncertainty` they have 95% intervals.
+    A bar is pale if its sign is less than 95% sure. After :func:`mufactor.tl.uncertainty` bars have 95% intervals.
 
     Parameters
     ----------
@@ -61,6 +63,9 @@ def loadings(
     margins = _margins(stored, features)
     tops = [_most_positive_first(features, factor, n_top) for factor in chosen]
     shown = np.concatenate(tops)
+    is_noise = is_below_noise(stored.fit)
+    is_unsure = has_unsure_sign(stored.fit)[features.places].T
+    quantity = "Standardised loading" if margins is None else "Standardised loading, 95% CI"
 
     n_rows = max(len(top) for top in tops)
     width = 1.9 + longest(features.labels[shown])
@@ -69,7 +74,9 @@ def loadings(
     for factor_ax, factor, top in zip(axes, chosen, tops, strict=True):
         rows = np.arange(len(top))
         values = features.loadings[factor, top]
-        factor_ax.barh(rows, values, height=0.7, color=features.colors[top])
+        is_pale = is_unsure[factor, top]
+        fills = to_rgba_array(features.colors[top], alpha=np.where(is_pale, PALE, 1))
+        factor_ax.barh(rows, values, height=0.7, color=fills)
         factor_ax.axvline(0, color=INK, lw=0.8)
         if margins is not None:
             factor_ax.errorbar(values, rows, xerr=margins[factor, top], fmt="none", color="black", lw=1)
@@ -78,8 +85,10 @@ def loadings(
         factor_ax.locator_params(axis="x", nbins=3)
         factor_ax.spines["left"].set_visible(False)
         factor_ax.set_ylim(max(n_rows, 1) - 0.4, -0.6)
-        factor_ax.set_title(label(stored.factor_names[factor]), fontsize=11)
-        factor_ax.set_xlabel("Standardised loading" if margins is None else "Standardised loading, 95% CI", fontsize=9)
+        name = label(stored.factor_names[factor])
+        factor_ax.set_title(f"{name}\n({BELOW_NOISE})" if is_noise[factor] else name, fontsize=11)
+        key_to_pale = f"\nPale: sign under {SURE_SIGN:.0%} sure" if is_pale.any() else ""
+        factor_ax.set_xlabel(quantity + key_to_pale, fontsize=9)
     features.legend(axes[0], shown, on_figure=ax is None)
     return finish(one_or_all(axes), show=show, return_fig=return_fig, ax=ax)
 

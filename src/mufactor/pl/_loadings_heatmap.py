@@ -45,7 +45,7 @@ def loadings_heatmap(
     modality
         One modality. By default all compete.
     n_top
-        How many features to take from each factor. By default up to ten, and fewer the more factors there are.
+        How many features to take from each factor. By default two to ten: the more factors, the fewer.
     {gene_symbols}
     {key}
     {ax}
@@ -62,7 +62,7 @@ def loadings_heatmap(
     chosen = pick_factors(stored.factor_names, factors)
     features = DrawnFeatures(stored, modality, gene_symbols)
     if n_top is None:
-        n_top = int(np.clip(MOST_ROWS // len(chosen), 1, 10))
+        n_top = int(np.clip(MOST_ROWS // len(chosen), 2, 10))
     check_positive(n_top=n_top)
     rows = _top_features_by_factor(features, chosen, n_top)
     values = features.loadings[chosen][:, rows].T

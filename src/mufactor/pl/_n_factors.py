@@ -18,7 +18,7 @@ from ._text import note
 
 MOST_TICKS = 10
 AXIS_LABELS = {
-    "held_out": "Held-out log-likelihood per cell,\nless the best (± SE)",
+    "held_out": "Held-out log-likelihood\nper cell, less the best (± SE)",
     "eigenvalue": "Largest residual eigenvalue",
     "bic": "BIC, less the best",
     "residual_correlation": "Residual correlation (RMS)",
@@ -65,7 +65,8 @@ def n_factors(
             raise ValueError("`ax` holds one panel. Name its `criterion`, or leave `ax` out.")
         criteria = list(CRITERIA)
         axes = panels(len(criteria), n_columns=2, size=(3.8, 2.9))
-        axes[0].figure.suptitle(textwrap.fill("".join(table["note"]), 105), fontsize=9)
+        verdict = "".join(table["note"]).replace("`", "")
+        axes[0].figure.suptitle(textwrap.fill(verdict, 105), fontsize=9)
     else:
         if criterion not in CRITERIA:
             raise ValueError(unknown("criterion", criterion, CRITERIA))
