@@ -48,7 +48,7 @@ def labelled_table(columns: dict[str, Any], names: Any) -> pd.DataFrame:
     """Make an `obs` or `var` table, with text as categoricals."""
     index = [str(name) for name in names]
     # As lists, the columns leave any index of their own behind.
-    table = pd.DataFrame({name: list(values) for name, values in columns.items()}, index=index)
+    table = pd.DataFrame({str(name): list(values) for name, values in columns.items()}, index=index)
     for name in table.columns:
         if not is_number(table[name]):
             table[name] = pd.Categorical([str(value) for value in table[name]])
