@@ -20,6 +20,7 @@ from mufactor._compare.hypothesis_tests import Method, compare
 N_NULL_TESTS = 2000
 N_ASSIGNMENTS = 4
 N_SHIFTED_TESTS = 600
+N_SPILL_FITS = 500
 N_PERMUTATIONS = 499
 LEVEL = 0.05
 DONOR_COUNTS = (6, 12, 40)
@@ -112,7 +113,7 @@ def spill_row(experiment: Experiment, rotation: str, rng: np.random.Generator) -
     shifted = []
     others = []
     shares = []
-    for _ in range(100):
+    for _ in range(N_SPILL_FITS):
         adata = experiment.fit(shift, rng, rotation=rotation)
         table = experiment.test(adata)
         factor = np.abs(onto_fitted(adata) @ shift).argmax()
@@ -125,7 +126,7 @@ def spill_row(experiment: Experiment, rotation: str, rng: np.random.Generator) -
 def spill() -> None:
     rng = np.random.default_rng(0)
     rows = []
-    for correlation, rotation in product((0.0, 0.3), ("varimax", "promax")):
+    for correlation, rotation in product((0.0, 0.3), ("sparse", "varimax")):
         experiment = Experiment("between", 24, n_factors=5, correlation=correlation)
         setting = {"correlation of true factors": correlation, "rotation": rotation}
         rows.append(setting | spill_row(experiment, rotation, rng))
