@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--donor-key", default="donor", help="the obs column of donors (default: donor)")
-    parser.add_argument("--n-factors", type=int, help="default: 10, or 6 for the simulated data")
+    parser.add_argument("--n-factors", type=int, help="default: as many as are above the noise")
     parser.add_argument("--output", type=Path, default=Path("quickstart_output"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
@@ -57,7 +57,7 @@ def main():
     mdata = read(options.file)
     for modality in mdata.mod.values():
         choose_genes(modality)
-    mf.tl.factor(mdata, options.n_factors or (None if options.file else 6), donor_key=options.donor_key)
+    mf.tl.factor(mdata, options.n_factors, donor_key=options.donor_key)
     print(mf.get.variance_explained(mdata).T.round(3))
 
     options.output.mkdir(parents=True, exist_ok=True)
