@@ -51,7 +51,8 @@ def overall(data):
 def dense_scores(mdata, keys, without=()):
     """Weighted least squares of the units' mean features on the loadings."""
     var = mdata.var
-    loadings = as_fitted(mf.get.model(mdata)).components_.T
+    model = as_fitted(mf.get.model(mdata))
+    loadings = np.hstack([model.components_[:, model.modalities_[name]] for name in mdata.mod]).T
     values = np.hstack([modality.X for modality in mdata.mod.values()]).astype(float)
     cells_per_donor = mdata.n_obs / mdata.obs["donor"].nunique()
     weight = 1 / (var["factor_psi"] / cells_per_donor + var["factor_donor_var"])

@@ -99,7 +99,7 @@ def test_one_factor_agrees_with_quadrature(name):
     mean = grid @ posterior
     variance = grid**2 @ posterior - mean**2
     assert np.mean(np.abs(adata.obsm["X_factor"][:, 0] - mean) / np.sqrt(variance)) < 0.06
-    assert np.median(adata.obsm["factor_variance"][:, 0] / variance) == pytest.approx(1, abs=0.06)
+    assert np.median(model.score_variances(values, size_factors=False)[:, 0] / variance) == pytest.approx(1, abs=0.06)
     exact = special.logsumexp(joint, axis=0).sum() + 300 * np.log(grid[1] - grid[0])
     assert exact - 0.25 * 300 < model.log_likelihood_ < exact + 0.01
 

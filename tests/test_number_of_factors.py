@@ -109,13 +109,14 @@ def test_a_small_modality_keeps_a_factor_that_the_large_one_would_drown(rng):
 
 def test_refits_keep_own_factors_and_those_of_donors(rng):
     donors = np.arange(400) % 20
-    values, _ = factors(rng, 400, 820, [40, 80])
+    values, truth = factors(rng, 400, 820, [40, 80])
     values[:, 800:] += 0.27 * rng.normal(size=(400, 1))
     values[:, :200] += 0.7 * rng.normal(size=(20, 1))[donors]
     both = anndata.AnnData(values)
     mdata = mudata.MuData({"rna": both[:, :800].copy(), "adt": both[:, 800:].copy()})
     mdata.obs["donor"] = donors.astype(str)
     mf.tl.factor(mdata, donor_key="donor")
+    assert np.abs(np.corrcoef(mdata.obsm["X_factor"].T, truth.T)[:4, 4:]).max(axis=0).min() > 0.95
     stability = mf.tl.uncertainty(mdata, n_resamples=4)["stability"]
     assert len(stability) == 4 and stability.min() > 0.7
 

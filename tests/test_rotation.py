@@ -32,7 +32,7 @@ def test_geomin_ends_at_a_minimum_from_any_axes(seed):
     modality = np.arange(90) // 70
     basis = geomin(loadings, 10_000, modality)
     sizes = np.linalg.norm(loadings, axis=1)
-    weights = np.r_[sizes[:70] / (sizes[:70].sum() + 1), sizes[70:] / (sizes[70:].sum() + 1)]
+    weights = np.r_[sizes[:70] / (sizes[:70].sum() + 1) ** 0.75, sizes[70:] / (sizes[70:].sum() + 1) ** 0.75]
     np.testing.assert_allclose(np.linalg.norm(np.linalg.inv(basis), axis=1), 1)
 
     def of_inverse(flat):

@@ -34,9 +34,9 @@ def test_slots():
     np.testing.assert_allclose(np.diag(record["factor_covariance"]), 1)
 
     standardised, scores = mf.get.loadings(mdata).to_numpy(), mdata.obsm["X_factor"]
-    by_modality = np.split(standardised, [40], axis=1)
+    by_modality = np.split(standardised, [8], axis=1)
     explained = np.array([np.sum(record["factor_covariance"] @ part * part) for part in by_modality]) + 1
-    weights = np.repeat(explained.mean() / explained, [40, 8])
+    weights = np.repeat(explained.mean() / explained, [8, 40])
     np.testing.assert_allclose(
         mdata.obsm["X_factor_scaled"] @ mdata.obsm["X_factor_scaled"].T,
         scores @ (standardised * weights) @ standardised.T @ scores.T,

@@ -47,7 +47,9 @@ def with_scale_restored(engine: Engine, structure: Structure, solution: Solution
 
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(full)))
         ratios = variances / np.clip((axes.T @ partial).var(axis=1, ddof=1), 1e-12, 1)
-        scales = np.sqrt(np.where(ratios < SQUEEZED, np.maximum(ratios, 1e-4), 1))
+        if ratios.min() >= SQUEEZED:
+            continue
+        scales = np.sqrt(np.clip(ratios, 1e-4, 1))
         directions = root @ axes
         loadings[problem.modalities[index].features, free] @= directions * scales @ np.linalg.inv(directions)
     if np.allclose(loadings, parameters.loadings):

@@ -90,7 +90,7 @@ def _axes_and_loadings(
     unrotated = solution.state.parameters
     mean_weight = solution.weight / problem.n_cells_of_feature
     feature_sd = np.sqrt(variance.total(problem, structure, unrotated, mean_weight))[:, None]
-    basis = rotated_basis(unrotated.loadings / feature_sd, problem, rotated, options.rotation, signal)
+    basis = rotated_basis(unrotated, feature_sd, problem, rotated, options.rotation, signal)
 
     parameters = unrotated.change_basis(basis)
     information = Information.of(problem, structure, parameters, mean_weight)

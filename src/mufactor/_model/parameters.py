@@ -44,6 +44,12 @@ class Parameters:
         """Each feature's coefficients on the design and on the latent columns, (p, c + L)."""
         return np.hstack([self.coefficients, self.loadings])
 
+    @property
+    def total_covariance(self) -> np.ndarray:
+        """Of the latent columns over all cells, (L, L). The design's columns are taken to be uncorrelated."""
+        of_covariates = self.latent_coefficients[:, 1:] @ self.latent_coefficients[:, 1:].T
+        return self.cell_covariance + self.level_covariances.sum(axis=0) + of_covariates
+
     def noise(self, features: slice | np.ndarray, dtype: type = np.float64) -> Noise:
         return Noise(dispersion=self.dispersion[features].astype(dtype), df=self.df[features].astype(dtype))
 

@@ -15,7 +15,7 @@ NARROWEST = 0.5
 """The narrowest normal's variance, over the typical sampling variance."""
 N_STEPS = 20
 PSEUDO_COUNTS = np.array([1] + [0.1] * N_NORMALS, np.float32)[:, None]
-"""Of each component. Zero is favoured, as the data can't tell it from a narrow normal."""
+"""Of each component, and their first weights. Zero is favoured, as the data can't tell it from a narrow normal."""
 
 
 class Shrunk(NamedTuple):
@@ -38,7 +38,7 @@ def shrink(estimates: np.ndarray, variances: np.ndarray, is_free: np.ndarray) ->
     exponents = squares * precision
     exponents -= exponents[:, -1:].copy()
     likelihood = np.exp(np.float32(-0.5) * np.minimum(exponents, 100)) * np.sqrt(precision * noise)
-    weights = np.ones_like(prior)
+    weights = np.broadcast_to(PSEUDO_COUNTS, prior.shape)
     for _ in range(N_STEPS):
         weights = weights * (likelihood @ (counted / (weights.mT @ likelihood)).mT) + PSEUDO_COUNTS
     likelihood *= weights

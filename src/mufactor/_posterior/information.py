@@ -93,10 +93,7 @@ class Information:
     @cached_property
     def spread(self) -> np.ndarray:
         """The scores' covariance over all cells, (V, V)."""
-        parameters = self.parameters
-        of_covariates = parameters.latent_coefficients[:, 1:] @ parameters.latent_coefficients[:, 1:].T
-        total = parameters.cell_covariance + parameters.level_covariances.sum(axis=0) + of_covariates
-        return total[: self.structure.n_varying, : self.structure.n_varying]
+        return self.parameters.total_covariance[: self.structure.n_varying, : self.structure.n_varying]
 
     def _reduced(
         self, information: np.ndarray, modalities: np.ndarray, reduce: Callable[[np.ndarray, float], np.ndarray]

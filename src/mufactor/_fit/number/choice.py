@@ -70,7 +70,10 @@ def solve_again(problem: Problem, earlier: FitResult, engine: Engine, start: Sta
         solution = solution._replace(state=set_free(engine, solution.state, held, structure))
     else:
         solution = solve_as_asked(engine, structure, start, options)
-    return Solved(earlier.layout, engine, solution, np.arange(problem.n_cells), earlier.n_own)
+    # Fewer cells may leave a factor below the edge, and it must still be rotated as it was.
+    were_supported = earlier.supported is not None and earlier.supported[structure.free].all()
+    everyone = np.arange(problem.n_cells)
+    return Solved(earlier.layout, engine, solution, everyone, earlier.n_own, True if were_supported else None)
 
 
 def solve_supported(problem: Problem, layout: Layout, options: Options) -> Solved:

@@ -13,6 +13,8 @@ NOISE_MULTIPLE = 2
 """So does one below this many times its sampling variance, whose noise would give the criterion false peaks."""
 LEAST_SIZE = 1
 """Added to each modality's summed sizes, so that one of pure noise isn't magnified."""
+EVENING = 0.75
+"""At one, each modality has the same say, and the errors of a small one's loadings can decide the axes."""
 START_TOLERANCE = 1e-3
 TOLERANCE_RANGE = 1e-6, 2e-4
 """The coarser is well within the fit's own precision, but with few loadings the finer is free."""
@@ -24,11 +26,11 @@ LARGEST_COUPLING = 0.8
 def geomin(loadings: np.ndarray, n_cells: int, modality: np.ndarray) -> np.ndarray:
     """Find oblique axes (K, K) for standardised loadings (p, K), starting from varimax.
 
-    A feature counts by the size of its loadings, or thousands of noisy ones would outvote a factor's few. Each
-    `modality` has the same say.
+    A feature counts by the size of its loadings, or thousands of noisy ones would outvote a factor's few. The
+    features of a small `modality` count for more.
     """
     sizes = np.linalg.norm(loadings, axis=1)
-    weights = sizes / (np.bincount(modality, sizes) + LEAST_SIZE)[modality]
+    weights = sizes / (np.bincount(modality, sizes) + LEAST_SIZE)[modality] ** EVENING
     negligible = max(NEGLIGIBLE_SQUARE, NOISE_MULTIPLE / n_cells)
     finest, coarsest = TOLERANCE_RANGE
     tolerance = np.clip(coarsest * (loadings.size / LOADINGS_AT_COARSEST) ** 2, finest, coarsest)

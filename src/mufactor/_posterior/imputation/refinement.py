@@ -57,6 +57,8 @@ class Refinement:
         self.targets = targets
         self.of_gaps = of_gaps
         self.family = problem.modalities[index].family
+        ranges = problem.modalities[index].ranges
+        self.largest = np.inf if ranges is None else np.maximum(ranges.maximum[targets], 1)
         self.links: Links | None = None
         self.mix: _Mix | None = None
 
@@ -96,11 +98,13 @@ class Refinement:
         variance[:, self.targets] = np.where(is_hole, arrays.variance, variance[:, self.targets])
 
     def _within_support(self, arrays: _Arrays, of_model: np.ndarray) -> _Arrays:
-        """Keep a linear correction from making a count or an outcome impossible."""
+        """Keep counts plausible, and keep a linear correction from making an outcome impossible."""
         if not self.family.is_discrete:
             return arrays
         if self.family.link is Link.LOG:
-            return arrays._replace(mean=np.maximum(arrays.mean, LEAST_SHARE * of_model))
+            mean = np.maximum(arrays.mean, LEAST_SHARE * of_model)
+            # The exponential of an extrapolated η can be far above any count that was seen.
+            return arrays._replace(mean=np.minimum(mean, self.largest))
         if self.mix is None:
             chance = np.clip(arrays.mean, LEAST_SHARE * of_model, 1 - LEAST_SHARE * (1 - of_model))
         else:

@@ -14,6 +14,7 @@ from scipy import linalg
 
 from ..._model.families import Family
 from ..._model.parameters import Parameters
+from ..._util.linalg import root
 
 N_CELLS = 256
 """How many cells the regression sees."""
@@ -34,7 +35,11 @@ class Expectations(NamedTuple):
     def of_random_cells(self, means: np.ndarray, take_logs: bool) -> np.ndarray:
         """Give expected values at a typical depth, (cells, input features). Those not fitted keep their `means`."""
         loadings = self.parameters.loadings[self.features]
-        scores = SCORE_SPREAD * np.random.default_rng(0).standard_normal((N_CELLS, loadings.shape[1]))
+        correlation = self.parameters.cell_covariance.copy()
+        np.fill_diagonal(correlation, 1)  # Donor factors vary too.
+        scores = (
+            SCORE_SPREAD * np.random.default_rng(0).standard_normal((N_CELLS, len(correlation))) @ root(correlation)
+        )
         eta = self.parameters.coefficients[self.features, 0] + scores @ loadings.T
         expected, _ = self.family.moments(eta, np.zeros(1), self.parameters.noise(self.features))
         values = np.tile(means, (N_CELLS, 1))
