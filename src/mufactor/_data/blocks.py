@@ -23,7 +23,8 @@ CACHED_ENTRIES = 2**25
 KEPT_FROM_PASS = 3
 """Dask keeps the blocks from this pass on. Most work that isn't an iteration has ended before."""
 THREADED_ENTRIES = 2**18
-"""Smaller data aren't cut up for the sake of threads."""
+THREADED_STORED_ENTRIES = 2**20
+"""Smaller data aren't cut up for the sake of threads: for work on every entry, and for work on those stored."""
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Blocks:
     cells: np.ndarray
     grain: int = 1
     """Blocks start at multiples of this many cells, unless they follow Dask's chunks."""
+    is_for_dense_work: bool = False
     _cache: dict[int, Block] = field(default_factory=dict, init=False)
     _tasks: list[list[Any]] = field(default_factory=list, init=False)
     _n_dask_passes: int = field(default=0, init=False)
@@ -54,10 +56,19 @@ class Blocks:
             return self
         return Blocks(self.sources, self.cells[order])
 
+    def for_dense_work(self) -> Blocks:
+        """Cut the same cells for work on their zeros too, which is worth threads sooner."""
+        is_dask = any(source.is_dask for source in self.sources)
+        return self if is_dask or len(self.pieces) > 1 else Blocks(self.sources, self.cells, is_for_dense_work=True)
+
     def in_multiples_of(self, grain: int) -> Blocks:
         """Cut the same cells so that tiles of this many are the same for any number of blocks."""
         is_dask = any(source.is_dask for source in self.sources)
-        return self if is_dask or len(self.pieces) == 1 else Blocks(self.sources, self.cells, grain)
+        return (
+            self
+            if is_dask or len(self.pieces) == 1
+            else Blocks(self.sources, self.cells, grain, self.is_for_dense_work)
+        )
 
     def take(self, cells: np.ndarray) -> Blocks:
         """Keep some cells, and number them from zero. If they are few, they are read from disk or Dask only once."""
@@ -108,7 +119,8 @@ class Blocks:
 
                 return pieces_along_chunks(source, self.cells, block_size=math.ceil(n_cells / n_blocks))
         n_features = sum(source.n_features for source in self.sources)
-        if n_cells * n_features > THREADED_ENTRIES:
+        is_dense_enough = self.is_for_dense_work or n_cells * self.entries_per_cell > THREADED_STORED_ENTRIES
+        if is_dense_enough and n_cells * n_features > THREADED_ENTRIES:
             # Give all threads equally many.
             n_threads = parallel.n_threads()
             n_blocks = math.ceil(n_blocks / n_threads) * n_threads

@@ -128,7 +128,7 @@ class Posterior:
         problem = self.problem
         blocks = problem.blocks if cells is None else Blocks(problem.blocks.sources, cells)
         # Some approximations rest on a tile's averages, so the tiles mustn't depend on the number of threads.
-        blocks = blocks.in_multiples_of(tile_rows(problem.n_features, TILE_ENTRIES))
+        blocks = blocks.for_dense_work().in_multiples_of(tile_rows(problem.n_features, TILE_ENTRIES))
         return blocks.total(
             partial(_Predictor(self).over_block, work),
             np.arange(problem.n_cells),

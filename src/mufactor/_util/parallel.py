@@ -16,7 +16,7 @@ import joblib
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-THREADED_PRODUCTS = 2**24
+THREADED_PRODUCTS = 2**26
 """Fewer multiplications aren't worth sharing among threads."""
 
 

@@ -16,6 +16,8 @@ TAKEN_SHARE = 0.7
 """Of a factor's variance, in a handful of cells. Only then is a fit with a given number of factors made again."""
 CURVED_DISCOUNT = 0.6
 """On a log or logit scale the same cells lie less far out, and hold less of the factor that they take."""
+LEAST_OF_ONE_CELL = 0.01
+"""If no cell holds this share of a factor, no handful has taken one, and the search is spared."""
 MOST_REFITS = 3
 """Further outlying cells may show only when the first no longer take the factors."""
 
@@ -30,6 +32,8 @@ def outlying_among(problem: Problem, samples: np.ndarray, scores: np.ndarray, sh
 def without_outliers(problem: Problem, scores: np.ndarray, is_rare: np.ndarray | None, kept: np.ndarray) -> np.ndarray:
     """Take the outlying cells from those `kept`, if some of them have taken one of the rare factors."""
     if is_rare is None or not is_rare.any():
+        return kept
+    if max(scores.max(), -scores.min()) ** 2 < LEAST_OF_ONE_CELL * len(kept):
         return kept
     samples = problem.hierarchy.sample_of_cell[kept]
     takers = outlying_among(problem, samples, scores[:, is_rare][kept], TAKEN_SHARE)

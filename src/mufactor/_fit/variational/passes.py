@@ -48,7 +48,7 @@ class Passes:
         self.problem = problem
         self.n_varying = n_varying
         self.dtype = np.float32 if problem.n_cells * problem.n_features > SINGLE_PRECISION_ENTRIES else np.float64
-        self.blocks = problem.blocks.sorted_by(hierarchy.sample_of_cell)
+        self.blocks = problem.blocks.sorted_by(hierarchy.sample_of_cell).for_dense_work()
         self.sample_design = mean_by(hierarchy.sample_of_cell, problem.design, hierarchy.n_samples)
         self.varying = np.flatnonzero(~problem.of_samples)
         """The design columns that vary within samples."""
