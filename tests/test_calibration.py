@@ -94,3 +94,14 @@ def test_a_small_modality_keeps_its_say_in_the_embedding():
     mf.tl.factor(mdata, 2)
     spread = mdata.obsm["X_factor_scaled"].var(axis=0)
     assert spread.min() / spread.max() > 0.8
+
+
+def test_a_query_with_few_features_is_not_taken_for_a_quiet_one():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(1200, 5))
+    noise = rng.normal(size=(1200, 200)) * np.exp(rng.normal(0, 0.3, (1200, 1)))
+    values = truth @ rng.normal(0, 0.5, (5, 200)) + noise
+    model = mf.FactorModel(5).fit(values)
+    few = np.where(np.arange(200) < 6, values, np.nan)
+    errors = model.transform(few) - model.transform(values)
+    assert coverage(errors, model.score_variances(few)) > 0.93

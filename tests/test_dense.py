@@ -147,7 +147,7 @@ def test_misfit_is_what_least_squares_leaves(monkeypatch, form, is_exact):
     loadings = (model.components_ / sd).T
     for index, columns in enumerate(model.modalities_.values()):
         squares = np.linalg.lstsq(loadings[columns], whitened[:, columns].T)[1]
-        np.testing.assert_allclose(misfit[:, index], squares / len(loadings[columns]), atol=1e-3)
+        np.testing.assert_allclose(misfit[:, index], (squares + 10) / (len(loadings[columns]) - 2 + 10), atol=1e-3)
 
 
 def test_joint_draws_keep_the_shared_error():

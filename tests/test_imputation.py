@@ -131,3 +131,14 @@ def test_gaps_in_few_counts_keep_their_mean():
     known = np.where(rng.random(counts.shape) < 0.1, np.nan, counts)
     imputed = impute(container(rna=known), "rna", 5, likelihood="poisson", size_factor_key=False)
     assert imputed.X[np.isnan(known)].mean() == pytest.approx(counts[np.isnan(known)].mean(), rel=0.1)
+
+
+def test_a_few_projected_cells_keep_the_model_of_many():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(830, 8)) @ rng.normal(size=(8, 60)) + rng.normal(size=(830, 60))
+    reference = container(rna=values[:800])
+    mf.tl.factor(reference, 8)
+    known, is_hidden = hide(values[800:], "gaps", rng)
+    query = container(rna=known)
+    mf.tl.project(query, reference)
+    assert np.mean((mf.tl.impute(query, "rna").X - values[800:])[is_hidden] ** 2) < 1.4

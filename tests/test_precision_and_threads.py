@@ -122,6 +122,7 @@ def passes(monkeypatch):
         return total(blocks, watched_work, *per_cell)
 
     monkeypatch.setattr(Blocks, "total", watched_total)
+    monkeypatch.setattr("mufactor._data.blocks.THREADED_STORED_ENTRIES", 0)
     return threads_of_passes
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from .._util.grouping import each_pattern, tiles
 from .._util.subsample import top_up
-from .cells import Posterior
+from .cells import MISFIT_PRIOR, Posterior
 from .information import Information
 from .prediction import Prediction
 
@@ -26,8 +26,6 @@ N_ANCHORS = 1000
 """For each modality."""
 FEWEST_ANCHORS = 8
 TILE_ENTRIES = 2**15
-FEWEST_RESIDUALS = 5
-"""A modality with fewer degrees of freedom beside the factors says nothing of a cell's noise."""
 SIGNIFICANT = 2
 """In standard errors. A smaller departure from the model is ignored, and a larger one counts ever more fully."""
 
@@ -129,11 +127,12 @@ class Calibration:
         for index in range(len(problem.modalities)):
             misfit = posterior.misfit[observed[:, index], index]
             n_left = information.values_per_cell[index] - information.structure.n_varying
-            if n_left < FEWEST_RESIDUALS or not misfit.any():
+            if n_left < 1 or not misfit.any():
                 continue
             typical_misfit[index] = misfit.mean()
             found_variance = max(np.var(misfit / misfit.mean()), 1e-300)
-            misfit_weight[index] = max(1 - 2 / n_left / found_variance, 0)
+            chance_variance = 2 * n_left / (n_left + MISFIT_PRIOR) ** 2
+            misfit_weight[index] = max(1 - chance_variance / found_variance, 0)
         anchors = Anchors.of(posterior, information, Anchors.choose(observed))
         return cls(information, anchors, typical_misfit, misfit_weight)
 
@@ -159,7 +158,10 @@ class Calibration:
                 cells = members[tile]
                 extra_noise = ((posterior.misfit[cells] / self.typical_misfit - 1) * self.misfit_weight)[:, modalities]
                 scale = 1 + np.hstack([np.minimum(extra_noise, 0), np.maximum(extra_noise, 0)]) @ shares
-                own = posterior.own_variances(n_factors, cells) * scale + added * np.maximum(scale, 1)
+                own = posterior.own_variances(n_factors, cells)
+                # Of a variance v, about v² is the prior's, which no lack of noise removes.
+                own *= np.maximum(scale, np.minimum(own, 1))
+                own += added * np.maximum(scale, 1)
                 variances[cells] = own + posterior.shared_variances(n_factors, cells)
         return variances
 

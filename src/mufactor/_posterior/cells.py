@@ -20,6 +20,13 @@ from .shared_error import SharedCovariances, SharedError
 
 TILE_ENTRIES = 2**18
 """How many entries are predicted at a time."""
+MISFIT_PRIOR = 10
+"""In degrees of freedom."""
+
+
+def misfit_of(squares: np.ndarray, n_values: np.ndarray | int, n_columns: int) -> np.ndarray:
+    """Average the squares over ψ that no scores could fit in each cell. With few values to spare, that is near one."""
+    return (np.maximum(squares, 0) + MISFIT_PRIOR) / (np.maximum(n_values - n_columns, 0) + MISFIT_PRIOR)
 
 
 class Projected(NamedTuple):
@@ -47,8 +54,7 @@ class Posterior:
     weight: np.ndarray
     """Each sample's summed weights, (samples, p)."""
     misfit: np.ndarray
-    """Each cell's mean square over ψ of what no scores could fit, (cells, modalities). Zero for other families than the
-    Gaussian."""
+    """See `misfit_of`, (cells, modalities). It is zero for other families than the Gaussian."""
     known_covariance: np.ndarray | None = None
     """What effects that were taken as known add to each group's covariance, (groups, L, L)."""
     own_variance: np.ndarray | None = None

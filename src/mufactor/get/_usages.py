@@ -42,7 +42,7 @@ def usages(data: Data, *, key: str = "factor") -> pd.DataFrame:
             "A program's resting level is found among all the fitted cells. Call `get.usages` before you subset them, "
             "and use `get.scores` for projected cells."
         )
-    is_measured = stored.observed.any(axis=1)
+    is_measured = stored.observed.sum(axis=1) > 0
     resting_levels = [_lowest_peak(of_program) for of_program in scores[is_measured].T]
     usage = np.where(is_measured[:, None], np.maximum(scores - resting_levels, 0), np.nan)
     return pd.DataFrame(usage, stored.cells, stored.factor_names)

@@ -8,6 +8,7 @@ from ..._data import matrices
 from ..._data.source import Block
 from ..._model.parameters import Parameters
 from ..._model.problem import Problem
+from ..._posterior.cells import misfit_of
 from ..._util import linalg
 from ..._util.grouping import each_group
 from .group_posterior import GroupPosterior, times_each
@@ -68,5 +69,5 @@ class _Scorer:
             squares = matrices.row_squares(part.matrix, groups[cells], self.raw_baselines[index], precision)
             cross = projections[index] - self.projected_baselines[index][groups[cells]]
             squares -= np.einsum("nd,nd->n", cross @ self.inverse_grams[index], cross)
-            misfit[cells, index] = np.maximum(squares, 0) / max(modality.present.sum(), 1)
+            misfit[cells, index] = misfit_of(squares, modality.present.sum(), cross.shape[1])
         return [scores], [misfit]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._data.source import Block
 from ..._model.families import Sites
+from ..._posterior.cells import misfit_of
 from ..._posterior.unshrunk import working_values
 from ..._util import linalg, scratch
 from ..._util.grouping import ByGroup, sum_by
@@ -108,4 +109,4 @@ def _misfit(sites: Sites, terms: Terms) -> np.ndarray:
     # A cell with gaps is taken to have its share of the information.
     removable = np.einsum("nk,nk->n", pull @ linalg.pseudo_inverse(weighted @ terms.loadings), pull)
     removable *= terms.modality.present.sum() / n_values
-    return np.maximum(sites.gradient**2 @ psi - removable, 0) / n_values
+    return misfit_of(sites.gradient**2 @ psi - removable, n_values, pull.shape[1])

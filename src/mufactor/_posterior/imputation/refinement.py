@@ -77,9 +77,12 @@ class Refinement:
         errors = np.clip((known.values - known.mean) / np.sqrt(known.variance), -FARTHEST, FARTHEST)
         self.links = Links.learn(errors, known.residuals, own_source, (of_gaps * left[features], right[self.sources]))
 
-        if len(pool) <= SMALL_COHORT and self.family.link is not Link.LOG:
+        # A regression on a few projected cells would be no match for a model that was fitted to many.
+        assert corrector.calibration is not None
+        n_fitted = corrector.calibration.information.n_within[index]
+        if max(n_fitted, len(pool)) <= SMALL_COHORT and 2 * len(pool) >= n_fitted and self.family.link is not Link.LOG:
             rows = pick(np.arange(len(errors)), MOST_REGRESSED_CELLS, rng=None)
-            n_values = np.count_nonzero(~np.isnan(errors), axis=0) * len(pool) / len(errors)
+            n_values = n_fitted * np.mean(~np.isnan(errors), axis=0)
             leverage = posterior.parameters.slopes.shape[1] / np.maximum(n_values, 1)
             linked = self._linked(_Arrays(*(values[rows] for values in known)))
             self.mix = _Mix.learn(linked, leverage, problem.modality_of_feature[self.sources], own_source)
@@ -103,8 +106,8 @@ class Refinement:
             return arrays
         if self.family.link is Link.LOG:
             mean = np.maximum(arrays.mean, LEAST_SHARE * of_model)
-            # The exponential of an extrapolated η can be far above any count that was seen.
-            return arrays._replace(mean=np.minimum(mean, self.largest))
+            # At a typical depth no mean is above every count, as the exponential of an extrapolated η can be.
+            return arrays._replace(mean=mean if self.of_gaps else np.minimum(mean, self.largest))
         if self.mix is None:
             chance = np.clip(arrays.mean, LEAST_SHARE * of_model, 1 - LEAST_SHARE * (1 - of_model))
         else:
