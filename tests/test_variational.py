@@ -1,5 +1,7 @@
 """The variational engine's short cuts, each against the long way."""
 
+import warnings
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -197,3 +199,15 @@ def test_a_pull_with_almost_no_weight_leaves_the_bound_exact():
         return general.summarise(start.moved_to(state.parameters, means))[1].objective
 
     assert bound(1e-20) == pytest.approx(bound(1e-3), abs=0.01)
+
+
+def test_cells_with_only_a_few_binary_values_settle():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(300, 4))
+    rna = scores @ rng.normal(size=(4, 40)) + rng.normal(size=(300, 40))
+    mutations = (scores @ rng.normal(0, 8, (4, 6)) + rng.logistic(size=(300, 6)) > 8) * 1.0
+    model = mf.FactorModel(4).fit({"rna": rna, "mutations": mutations}, size_factors=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        alone = model.transform({"mutations": mutations}, size_factors=False)
+    assert recovery(alone, scores) > 0.3

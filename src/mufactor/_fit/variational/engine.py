@@ -32,6 +32,10 @@ FINEST_PRECISION = 0.01
 proportional to the cells, but no finer than this."""
 MOST_PILOT_STEPS = 8
 """Later steps mostly fit what is peculiar to the pilot's cells."""
+UNDAMPED_PASSES = 15
+STALLED = 0.99
+LEAST_SHARE = 0.2
+"""Of a pass's step, that is taken once the largest step stalls."""
 MOST_SETTLING_PASSES = 200
 KEPT_COVARIANCE_ENTRIES = 2**26
 
@@ -125,13 +129,22 @@ class VariationalEngine:
     def _repeat_passes(self, state: VariationalState, tolerance: float) -> tuple[VariationalState, float]:
         """Run E-steps alone until a typical cell's scores change by less than this. Also return the objective."""
         mean_scores: np.ndarray | float = np.inf
-        for _ in range(MOST_SETTLING_PASSES):
+        last_change = np.inf
+        share = 1.0
+        for n_passes in range(MOST_SETTLING_PASSES):
             improved, objective, _, samples, mean_step = self.passes.improve(state)
             cell_change = np.abs(improved.deviations - state.deviations).max(axis=1)
             sample_change = max(np.abs(samples.donors.mean - mean_scores).max(), np.abs(mean_step).max())
+            if max(cell_change.mean(), cell_change.max() / 100, sample_change / 10) < tolerance:
+                return improved, objective
+            # A cell with only a few binary values can overshoot back and forth for ever.
+            if n_passes >= UNDAMPED_PASSES and cell_change.max() > STALLED * last_change:
+                share = max(share / 2, LEAST_SHARE)
+            last_change = cell_change.max()
+            if share < 1:
+                between = [old + share * (new - old) for old, new in zip(state.means(), improved.means(), strict=True)]
+                improved = improved.moved_to(improved.parameters, between)
             state = improved
             mean_scores = samples.donors.mean
-            if max(cell_change.mean(), cell_change.max() / 100, sample_change / 10) < tolerance:
-                return state, objective
         warn("The scores did not converge. These cells may be unlike those that were fitted.", ConvergenceWarning)
         return state, objective
