@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass, replace
 
 import numpy as np
-from common import print_table
+import real_sets
+from common import SHARED, print_table
 from scipy import sparse
 
 import mufactor as mf
@@ -19,6 +20,16 @@ import mufactor as mf
 FIRST_SEED = 3000
 """The margins were set on seeds below this."""
 SURPLUS = 3
+REAL = (
+    ("kang2018_bcells", "logs"),
+    ("kang2018_bcells", "counts"),
+    ("kang2018_pbmc", "logs"),
+    ("neurips2021_bmmc_cite", "logs"),
+    ("zhao2021_glioblastoma", "logs"),
+    ("zhao2021_glioblastoma", "counts"),
+    ("tcga_breast", "logs"),
+    ("kuppe2022_heart", "counts"),
+)
 
 
 @dataclass(frozen=True)
@@ -180,10 +191,27 @@ def summarise(setting, first_seed, n_runs):
     }
 
 
+def on_real_data(name, values):
+    data_set = real_sets.read(name)
+    data = data_set.container(values)
+
+    def seconds(n_factors):
+        start = time.process_time()
+        mf.tl.factor(data, n_factors, donor_key="donor" if "donor" in data.obs else None, progress=False)
+        return time.process_time() - start
+
+    counting = min(seconds(None) for _ in range(2))
+    n_found = data.obsm["X_factor"].shape[1]
+    cost = counting / min(seconds(n_found) for _ in range(2))
+    return data_set.describe() | {"values": values, "factors": n_found, "cost": round(cost, 1)}
+
+
 def main(first_seed=FIRST_SEED, n_runs=0, *words):
     logging.getLogger("mufactor").setLevel(logging.ERROR)
     settings = [setting for setting in SETTINGS if not words or any(word in setting.name for word in words)]
     print_table("The number of factors", (summarise(setting, int(first_seed), int(n_runs)) for setting in settings))
+    if SHARED.is_dir() and (not words or "real" in words):
+        print_table("Real data", (on_real_data(*each) for each in REAL))
 
 
 if __name__ == "__main__":
