@@ -10,8 +10,8 @@ import numpy as np
 
 MOST_STEPS = 1000
 MEMORY = 8
-LARGEST_TURN = 0.3
-"""Of one step, in radians."""
+LARGEST_TURN = 0.1
+"""Of one step, in radians. Longer ones jump between peaks, so that rounding decides which is reached."""
 ROUNDING = 1e-13
 
 
